@@ -1,0 +1,1 @@
+"""Problems, devices, the kernel registry and the back ends. Internal: use `kernelpick`."""

@@ -1,0 +1,88 @@
+"""What every kernel provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from . import dtypes
+from .devices import Device
+from .problems import Conv2d, Matmul
+
+# The order is the native code's numbering.
+ACTIVATIONS = ("relu", "relu6", "silu", "gelu", "hardswish")
+
+# A back end's own array: numpy.ndarray on the CPU.
+Array = Any
+
+# Called as run(x, residual, y) for a convolution and run(a, b, c) for a product. It returns the
+# result: the last argument, filled, or an array of its own with the same shape and strides.
+#
+# No operand is empty or misaligned, or overlaps the result. x, residual (or None) and y are dense
+# in the problem's layout. a, b and c have three axes, and c is dense. A matrix of a or b has unit
+# stride along its rows, or its columns if transposed; its other stride is at least that extent,
+# and the batch stride is any non-negative one. A stride on an axis of size 1 means nothing.
+# b is None when the plan holds it. A runner may be called from many threads at once.
+Runner = Callable[[Array, Array, Array], Array]
+
+P = TypeVar("P", Conv2d, Matmul)
+
+
+@dataclass(frozen=True)
+class Constants:
+    """What a plan fixes. The arrays are the caller's: a kernel copies what it keeps.
+
+    `weight` is a row-major (K, C/groups, R, S) filter, or a constant `b` in the form that a runner
+    would get, with a batch axis of 1 if every product shares it. `bias` is dense, one value to an
+    output channel or column. The result is activation(sum + bias + residual), then pooled.
+    """
+
+    weight: Array = None
+    bias: Array = None
+    activation: str | None = None
+
+
+class Kernel(ABC, Generic[P]):
+    """One algorithm with fixed tuning parameters. Only `prepare` needs the hardware."""
+
+    backend: ClassVar[str]
+    op: ClassVar[str]
+    family: ClassVar[str]
+    version: ClassVar[int] = 1
+    """Raise it when the kernel's speed changes: timings of other versions are then ignored."""
+    exact: ClassVar[bool] = True
+    """Whether an output depends on its own inputs alone."""
+
+    def __init__(self, *variant: str) -> None:
+        self.name = ".".join((self.backend, self.family, *variant))
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name}>"
+
+    def missing(self) -> str | None:
+        """What this installation lacks to run the kernel. Must not import that library."""
+        return None
+
+    def declines(self, problem: P, device: Device) -> str | None:
+        """Why the kernel cannot run `problem` on `device`."""
+        return None
+
+    @abstractmethod
+    def workspace(self, problem: P, device: Device) -> int:
+        """The most bytes of scratch that one call uses, prepared weights aside."""
+
+    def error(self, problem: P) -> float:
+        """A bound on the relative L2 error against float64, for data that does not cancel."""
+        return dtypes.sum_error(problem.dtype, problem.depth)
+
+    @abstractmethod
+    def estimate_ms(self, problem: P, device: Device) -> float:
+        """An analytic estimate of one call."""
+
+    def estimate_prepare_ms(self, problem: P, device: Device) -> float:
+        """An analytic estimate of `prepare`, which a call without a plan pays as well."""
+        return 0.0
+
+    @abstractmethod
+    def prepare(self, problem: P, device: Device, constants: Constants) -> Runner:
+        """Transforms the weights, for a problem that is neither declined nor empty."""

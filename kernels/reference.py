@@ -1,0 +1,70 @@
+"""Float64 references, written for clarity."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .dtypes import widen
+from .problems import Conv2d
+
+Values = NDArray[Any]
+
+_erfc = np.vectorize(math.erfc, otypes=[np.float64])
+_ACTIVATIONS: dict[str | None, Callable[[Values], Values]] = {
+    None: lambda v: v,
+    "relu": lambda v: np.maximum(v, 0),
+    "relu6": lambda v: np.clip(v, 0, 6),
+    "silu": lambda v: v * np.exp(-np.logaddexp(0, -v)),
+    "gelu": lambda v: v * _erfc(-v / math.sqrt(2)) / 2,
+    "hardswish": lambda v: v * np.clip(v + 3, 0, 6) / 6,
+}
+
+
+def conv2d(
+    problem: Conv2d,
+    x: Values,
+    weight: Values,
+    bias: Values | None = None,
+    activation: str | None = None,
+    residual: Values | None = None,
+) -> Values:
+    """The convolution as one matrix product for each filter tap.
+
+    `weight` may hold any number of filters for each group.
+    """
+    n, _, height, width = problem.unpooled
+    k, group_channels, r, s = weight.shape
+    groups = problem.groups
+    (stride_h, stride_w), (dilation_h, dilation_w) = problem.stride, problem.dilation
+    padded = np.pad(widen(np.ascontiguousarray(x)), ((0, 0), (0, 0), *problem.padding))
+    filters = widen(weight).reshape(groups, k // groups, group_channels, r, s)
+    y = np.zeros((n, groups, k // groups, height * width))
+    for i, j in np.ndindex(r, s):
+        taps = padded[:, :, i * dilation_h :: stride_h, j * dilation_w :: stride_w]
+        taps = taps[:, :, :height, :width].reshape(n, groups, group_channels, height * width)
+        tap_weights = np.ascontiguousarray(filters[..., i, j])
+        y += tap_weights * taps if group_channels == 1 else tap_weights @ taps
+    result: Values = y.reshape(n, k, height, width)
+    if bias is not None:
+        result += widen(bias)[:, None, None]
+    if residual is not None:
+        result += widen(residual)
+    result = _ACTIVATIONS[activation](result)
+    return max_pool(result) if problem.max_pool else result
+
+
+def max_pool(y: Values) -> Values:
+    n, k, height, width = y.shape
+    whole = y[:, :, : height // 2 * 2, : width // 2 * 2]
+    pooled: Values = whole.reshape(n, k, height // 2, 2, width // 2, 2).max(axis=(3, 5))
+    return pooled
+
+
+def matmul(
+    a: Values, b: Values, bias: Values | None = None, activation: str | None = None
+) -> Values:
+    c = widen(a) @ widen(b)
+    return _ACTIVATIONS[activation](c if bias is None else c + widen(bias))

@@ -1,0 +1,50 @@
+"""Memory order of arrays."""
+
+from .kernel import Array
+from .problems import Shape
+
+
+def dense_strides(shape: Shape, itemsize: int, layout: str = "nchw") -> Shape:
+    """Byte strides of a row-major array, or of a channels-last (N, C, H, W) one."""
+    strides = [0] * len(shape)
+    for axis in (1, 3, 2, 0) if layout == "nhwc" else reversed(range(len(shape))):
+        strides[axis] = itemsize
+        itemsize *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def has_strides(array: Array, strides: Shape) -> bool:
+    """Whether the strides match on every axis on which they matter."""
+    actual = array.strides
+    return actual == strides or all(
+        size == 1 or has == wanted
+        for size, has, wanted in zip(array.shape, actual, strides, strict=True)
+    )
+
+
+def layout_of(array: Array) -> str:
+    """The layout that an (N, C, H, W) array has, or is nearest to."""
+    _, channel, row, column = map(abs, array.strides)
+    _, channels, height, width = array.shape
+    if channels == 1:  # Dense in both layouts: only the idle stride tells which was meant.
+        return "nhwc" if channel == array.itemsize and height * width > 1 else "nchw"
+    pixel = row if width == 1 else column
+    return "nhwc" if 0 < channel < pixel else "nchw"
+
+
+def is_transposed(matrices: Array) -> bool:
+    """Whether the last two axes are column-major, and not row-major as well."""
+    rows, columns = matrices.shape[-2:]
+    row, column = matrices.strides[-2:]
+    return bool(rows > 1 and columns > 1 and row == matrices.itemsize != column)
+
+
+def is_blas_ready(matrices: Array) -> bool:
+    """Whether a stack of matrices has contiguous rows that follow each other without overlap."""
+    batch, rows, columns = matrices.shape
+    matrix, row, column = matrices.strides
+    return bool(
+        (columns == 1 or column == matrices.itemsize)
+        and (rows == 1 or row >= columns * matrices.itemsize)
+        and (batch == 1 or matrix >= 0)
+    )
