@@ -34,6 +34,10 @@ class Backend(ABC):
     def device(self) -> Device:
         """The current device of this machine. Raises DeviceError if there is none."""
 
+    def described(self) -> Sequence[Device]:
+        """Well-known devices that can be asked about without being present."""
+        return ()
+
     @abstractmethod
     def check(self, device: Device) -> None:
         """Raises DataError unless `device` holds all that this back end's kernels read."""

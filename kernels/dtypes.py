@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # NumPy has no bfloat16. A one-field record holds its bits, and cannot pass for integers.
-BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+BFLOAT16 = np.dtype([("bfloat16", np.uint16)], align=True)
 
 STORAGE: dict[str, np.dtype[Any]] = {
     "float32": np.dtype(np.float32),

@@ -1,7 +1,6 @@
 """Problems that every kernel must get right, and the comparison with float64."""
 
 import numpy as np
-from hypothesis import strategies as st
 
 from kernelpick.kernels import dtypes, reference, registry
 from kernelpick.kernels.plans import make_plan
@@ -26,6 +25,9 @@ CONVOLUTIONS = {
     "3x3 dilated": Conv2d((2, 20, 15, 14), (24, 20, 3, 3), 1, (2, 3), (2, 3)),
     "3x3 pooled": Conv2d((2, 19, 13, 14), (21, 19, 3, 3), padding=1, max_pool=True),
     "5x5": Conv2d((2, 18, 11, 13), (35, 18, 5, 5), padding=2),
+    "5x5 strided": Conv2d((2, 18, 21, 13), (35, 18, 5, 5), 2, 2),
+    "1x3": Conv2d((2, 18, 8, 15), (20, 18, 1, 3), padding=(0, 1)),
+    "3x1": Conv2d((2, 18, 15, 8), (20, 18, 3, 1), padding=(1, 0)),
     "1x7": Conv2d((2, 18, 9, 17), (20, 18, 1, 7), padding=(0, 3)),
     "7x1": Conv2d((2, 18, 17, 9), (20, 18, 7, 1), padding=(3, 0)),
     "7x7 stem": Conv2d((2, 3, 33, 38), (64, 3, 7, 7), 2, 3),
@@ -64,41 +66,6 @@ PRODUCTS = {
 }
 
 
-@st.composite
-def convolutions(draw, filters=None, strides=None):
-    """Small convolutions of every kind. Kernels for one filter or stride pass theirs."""
-    r, s = filters or draw(st.tuples(st.integers(1, 5), st.integers(1, 5)))
-    stride = strides or draw(st.tuples(st.integers(1, 3), st.integers(1, 3)))
-    dilation = draw(st.sampled_from([(1, 1), (1, 1), (1, 1), (2, 2), (1, 3)]))
-    groups = draw(st.sampled_from([1, 1, 1, 2, 5, 19]))
-    widths = st.integers(1, 70) if groups == 1 else st.sampled_from([1, 1, 2, 3, 4, 8, 17])
-    c = draw(widths)
-    k = draw(st.just(c) | widths)
-    sides = st.tuples(st.integers(0, 4), st.integers(0, 4))
-    padding = draw(st.tuples(sides, sides))
-    h, w = (
-        max(1, (taps - 1) * d + 1 - sum(pads)) + draw(st.integers(0, 16))
-        for taps, d, pads in zip((r, s), dilation, padding, strict=True)
-    )
-    return Conv2d(
-        (draw(st.integers(1, 3)), c * groups, h, w),
-        (k * groups, c, r, s),
-        stride,
-        padding,
-        dilation,
-        groups,
-        draw(st.sampled_from(["float32", "float32", *dtypes.STORAGE])),
-        draw(st.sampled_from(["nchw", "nhwc"])),
-    )
-
-
-def products(largest=80):
-    size = st.integers(1, 9) | st.integers(1, largest)
-    flag, dtype = st.booleans(), st.sampled_from(["float32", *dtypes.STORAGE])
-    batch = st.sampled_from([1, 1, 2, 5, 35])
-    return st.builds(Matmul, size, size, size, batch, flag, flag, dtype, constant_b=flag)
-
-
 def random_array(rng, shape, dtype, layout="nchw"):
     order = (0, 2, 3, 1) if layout == "nhwc" else tuple(range(len(shape)))
     values = rng.standard_normal([shape[axis] for axis in order])
@@ -111,8 +78,8 @@ def random_matrices(rng, batch, rows, columns, dtype, transposed):
     return random_array(rng, (batch, rows, columns), dtype)
 
 
-def assert_close(actual, expected, error, scale):
-    """Holds the whole to `error`, and each element to a multiple of it.
+def assert_close(actual, expected, error, scale, tail=15):
+    """Holds the whole to `error`, and each element to `tail` times that.
 
     `scale` is the size that a sum has unless it cancels, which a few outputs can do by chance.
     """
@@ -121,7 +88,7 @@ def assert_close(actual, expected, error, scale):
         return
     wrong = np.abs(dtypes.widen(actual) - expected)
     typical = max(scale, np.sqrt(np.mean(expected**2)))
-    assert np.all(wrong <= error * (15 * typical + 2 * np.abs(expected))), wrong.max()
+    assert np.all(wrong <= error * (tail * typical + 2 * np.abs(expected))), wrong.max()
     assert np.sqrt(np.mean(wrong**2)) <= error * typical * (1 + 8 / np.sqrt(expected.size))
 
 
@@ -159,4 +126,5 @@ def check(kernel, problem, device, bias=True, activation=None, residual=False, s
     assert result.size == 0 or has_strides(
         result, dense_strides(problem.output, result.itemsize, layout)
     )
-    assert_close(result, expected, kernel.error(problem), np.sqrt(problem.depth))
+    tail = 15 if kernel.exact else 40  # Winograd's error gathers in the corners of its tiles.
+    assert_close(result, expected, kernel.error(problem), np.sqrt(problem.depth), tail)

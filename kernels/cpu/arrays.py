@@ -1,0 +1,31 @@
+"""Views between NumPy, torch and the storage dtypes."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..dtypes import BFLOAT16
+
+
+def from_torch(tensor: Any) -> NDArray[Any]:
+    import torch
+
+    tensor = tensor.detach().resolve_neg()
+    array: NDArray[Any]
+    if tensor.dtype == torch.bfloat16:
+        array = tensor.view(torch.int16).numpy().view(BFLOAT16)
+    else:
+        array = tensor.numpy()
+    return array
+
+
+def to_torch(array: NDArray[Any]) -> Any:
+    """A view, or a copy of an array that torch cannot share: a read-only or reversed one."""
+    import torch
+
+    if not array.flags.writeable or min(array.strides, default=0) < 0:
+        array = array.copy(order="K")
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

@@ -1,0 +1,75 @@
+"""Describes the processor that this process runs on."""
+
+import math
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..devices import Device, device_name
+from ..errors import DeviceError
+from . import _native
+
+MAX_THREADS = 1024
+
+
+def describe_host() -> Device:
+    processor, isa, threads = _processor(), _instruction_set(), _threads()
+    return Device(device_name(processor, isa, f"{threads}t"), "cpu", processor, isa, threads)
+
+
+def _processor() -> str:
+    """Virtual machines often give one name to many generations, so the numbers go with it."""
+    info = Path("/proc/cpuinfo")
+    if not info.exists():
+        return platform.processor() or platform.machine()
+    pairs = (line.partition(":") for line in info.read_text().splitlines())
+    fields = {key.strip(): value.strip() for key, _, value in pairs}
+    if "cpu family" in fields:
+        return f"{fields['model name']} f{fields['cpu family']}m{fields['model']}"
+    return " ".join(
+        [platform.machine(), *(fields.get(f"CPU {f}", "") for f in ("implementer", "part"))]
+    )
+
+
+def _instruction_set() -> str:
+    available = _native.instruction_sets()
+    isa = os.environ.get("KERNELPICK_ISA") or available[0]
+    if isa not in available:
+        raise DeviceError(
+            f"cannot use KERNELPICK_ISA={isa}: this processor runs {', '.join(available)}"
+        )
+    return isa
+
+
+def _threads() -> int:
+    if text := os.environ.get("KERNELPICK_THREADS"):
+        if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
+            raise DeviceError(
+                f"cannot use KERNELPICK_THREADS={text}: it must be from 1 to {MAX_THREADS}"
+            )
+        return int(text)
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [cpus or 1, *cpu_quotas(Path("/"))]
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if outermost.isdecimal() and int(outermost) > 0:
+        limits.append(int(outermost))
+    return min(limits)
+
+
+def cpu_quotas(root: Path) -> Iterator[int]:
+    """The CPU quota of this process's control group and of each above it, in whole CPUs."""
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            files = [mount / folder / name for name in names]
+            if files[0].exists():
+                quota, period = " ".join(file.read_text() for file in files).split()
+                if quota.isdecimal():
+                    yield math.ceil(int(quota) / int(period))

@@ -1,0 +1,68 @@
+// im2win: the R input rows under an output row are interleaved as [w][r][c], so that each window
+// is one contiguous run and neighbouring windows overlap. Windows are built a block at a time, in
+// cache. One group; no dilation across; the stride across is at most the filter's width.
+#include "core/lowered.h"
+
+namespace kp::KP_ISA {
+namespace {
+
+template <class T>
+struct Windows {
+  ConvSetup<T> g;
+  Index segments = 1, length;
+
+  explicit Windows(const ConvSetup<T>& setup) : g(setup), length(g.taps() * g.c) {}
+
+  Index room(Index pixels) const {
+    const Index runs = std::min(pixels, pixels / g.out_w + 2);
+    return (pixels * g.stride_w + runs * (g.s - g.stride_w)) * g.r * g.c;
+  }
+  Index tap_order(Index r, Index s) const { return s * g.r + r; }
+
+  void lower(const T* x, Range pixels, const T** table, Index, T* to) const {
+    const Index column = g.r * g.c;
+    Pixel at(pixels.begin, g.out_h, g.out_w);
+    for (Index done = 0; done < pixels.size();) {
+      const Index count = std::min(pixels.size() - done, g.out_w - at.column);
+      const Index left = at.column * g.stride_w - g.pad_left;
+      const Index columns = (count - 1) * g.stride_w + g.s;
+      const Index begin = std::clamp<Index>(-left, 0, columns);
+      const Index end = std::clamp<Index>(g.w - left, begin, columns);
+      zero(to, begin * column);
+      zero(to + end * column, (columns - end) * column);
+      for (Index r = 0; r < g.r && begin < end; ++r) {
+        const Index h = at.row * g.stride_h - g.pad_top + r * g.dilation_h;
+        const T* from = inside(h, g.h) ? x + ((at.image * g.h + h) * g.w + left + begin) * g.c : nullptr;
+        interleave(to + begin * column + r * g.c, column, from, end - begin, g.c);
+      }
+      for (Index i = 0; i < count; ++i) table[done + i] = to + i * g.stride_w * column;
+      to += columns * column;
+      done += count;
+      at.advance(count, g.out_h, g.out_w);
+    }
+  }
+
+  // Spreads `count` pixels `step` apart; zeros if `from` is null.
+  static void interleave(T* to, Index step, const T* from, Index count, Index channels) {
+    if (!from) {
+      for (; count; --count, to += step) zero(to, channels);
+    } else if (channels <= 4) {
+      with_constant<4>(channels, [&](auto c) KP_LAMBDA {
+        for (; count; --count, to += step, from += c) std::memcpy(to, from, c * sizeof(T));
+      });
+    } else {
+      for (; count; --count, to += step, from += channels) copy(to, from, channels);
+    }
+  }
+};
+
+template <class T>
+using Im2win = Lowered<T, Windows<T>>;
+
+}  // namespace
+
+std::unique_ptr<ConvOp> make_im2win(const ConvSpec& spec) {
+  return staged_in_any_type<Im2win>(spec);
+}
+
+}  // namespace kp::KP_ISA

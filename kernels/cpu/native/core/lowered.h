@@ -1,0 +1,88 @@
+// A channels-last convolution as a product: a row of A for each output pixel, filters as B.
+// Implicit GEMM, im2win and im2col differ only in how they find or build those rows.
+#pragma once
+
+#include "core/filters.h"
+
+namespace kp::KP_ISA {
+
+// tuning: {pixels in a block, 1 to split threads by output channels}
+//
+// Lowering provides:
+//   segments, length   a row is `segments` runs of `length` values
+//   room(pixels)       the elements of scratch that it needs for a block
+//   tap_order(r, s)    the position of a filter tap along a row, in units of a group's channels
+//   lower(x, pixels, table, pitch, room)   fills table[segment * pitch + pixel - pixels.begin]
+template <class T, class Lowering>
+class Lowered final : public Conv<T> {
+  static constexpr Index kKC = 512;
+
+ public:
+  explicit Lowered(const ConvSetup<T>& setup)
+      : setup_(setup),
+        lowering_(setup),
+        filters_(setup, setup.taps(),
+                 [&](T* panel, Index pitch, Index c, const T* taps) {
+                   for (Index r = 0; r < setup.r; ++r)
+                     for (Index s = 0; s < setup.s; ++s, taps += pitch)
+                       copy(panel + (lowering_.tap_order(r, s) * setup.group_c() + c) * pitch, taps,
+                            pitch);
+                 }),
+        block_(std::min<Index>(setup.tuning.at(0), round_up(setup.n * setup.pixels(), kMR))),
+        grid_(Grid::over(ceil_div(setup.n * setup.pixels(), kMR), filters_.count(), setup.threads,
+                         setup.tuning.at(1))),
+        table_(layout_.add<const T*>(lowering_.segments * block_)),
+        room_(layout_.add<T>(lowering_.room(block_))) {
+    const Index length = lowering_.length;
+    for (const Range segments : Blocks({0, lowering_.segments}, std::max<Index>(1, kKC / length)))
+      for (const Range part : Blocks({0, length}, kKC)) slices_.push_back({segments, part});
+  }
+
+  Index workspace() const override { return grid_.size() * layout_.bytes(); }
+
+  void run(Index images, const T* x, const T* residual, T* y, std::byte* scratch) const override {
+    const Output<T> output{y, setup_.k, setup_.biases, residual, setup_.activation};
+    parallel(grid_.size(), [&](int thread) {
+      std::byte* mine = scratch + thread * layout_.bytes();
+      const Range panels = grid_.columns(filters_.count(), thread);
+      if (!panels.size()) return;
+      for (const Range pixels : Blocks(grid_.rows(images * setup_.pixels(), thread), block_, kMR)) {
+        lowering_.lower(x, pixels, table_.in(mine), block_, room_.in(mine));
+        for (Index panel = panels.begin; panel < panels.end; ++panel)
+          multiply_panel(table_.in(mine), pixels, filters_[panel], output);
+      }
+    });
+  }
+
+ private:
+  struct Slice {
+    Range segments, part;
+  };
+
+  void multiply_panel(const T* const* table, Range pixels, const typename Filters<T>::Columns& panel,
+                      const Output<T>& output) const {
+    const Output<T> corner = output.at(pixels.begin, panel.first);
+    for (const Slice& slice : slices_) {
+      const auto [segments, part] = slice;
+      const IndirectRows<T> rows{table + segments.begin * block_, block_, segments.size(),
+                                 panel.group * setup_.group_c() + part.begin};
+      const T* b = filters_.row(panel, segments.begin * lowering_.length + part.begin);
+      const Index size = segments.size() * part.size() * panel.pitch;
+      multiply(pixels.size(), rows, Panel<T>{b, part.size(), panel.width},
+               corner.slice(&slice == &slices_.front(), &slice == &slices_.back()),
+               Ahead{b + size, size * Index(sizeof(T))});
+    }
+  }
+
+  ConvSetup<T> setup_;
+  Lowering lowering_;
+  Filters<T> filters_;
+  Index block_;
+  Grid grid_;
+  Layout layout_;
+  Slot<const T*> table_;
+  Slot<T> room_;
+  std::vector<Slice> slices_;
+};
+
+}  // namespace kp::KP_ISA

@@ -1,0 +1,123 @@
+#include "core/matmul.h"
+
+#include "core/halves.h"
+
+namespace kp::KP_ISA {
+namespace {
+
+constexpr Index kStagedBytes = 1 << 20;  // Products are staged together up to this size.
+
+// The shape in which an operand is stored.
+struct Extent {
+  Index rows, columns;
+  bool transposed;
+
+  Extent(Index down, Index across, bool transposed)
+      : rows(transposed ? across : down), columns(transposed ? down : across), transposed(transposed) {}
+  Index size() const { return rows * columns; }
+};
+
+template <class Stored>
+class Staged final : public MatmulOp {
+  using T = Arithmetic<Stored>;
+  static constexpr bool kWiden = !std::is_same_v<Stored, T>;
+
+ public:
+  Staged(const MatmulSpec& spec, const MatmulFactory<T>& factory)
+      : g(spec),
+        a_shape_(g.m, g.k, g.trans_a),
+        b_shape_(g.k, g.n, g.trans_b),
+        biases_(widened<Stored>(g.bias, g.n)),
+        has_constant_(g.weight.data),
+        batch_(g.batch) {
+    // Different constants must keep their places in the batch, so then it is staged whole.
+    if (kWiden && !(has_constant_ && g.weight.batch_step)) {
+      const Index bytes = (a_shape_.size() + b_shape_.size() + g.m * g.n) * sizeof(T);
+      batch_ = std::clamp<Index>(kStagedBytes / bytes, 1, g.batch);
+    }
+    a_ = layout_.add<T>(kWiden * batch_ * a_shape_.size());
+    b_ = layout_.add<T>((kWiden && !has_constant_) * batch_ * b_shape_.size());
+    c_ = layout_.add<T>(kWiden * batch_ * g.m * g.n);
+
+    if (has_constant_ && (kWiden || !factory.packs_constant)) {
+      constant_copy_ = allocate<T>((g.weight.batch_step ? g.batch : 1) * b_shape_.size());
+      constant_ = copied(constant_copy_.get(), g.weight, {0, g.batch}, b_shape_);
+    } else if (has_constant_) {
+      constant_ = viewed(g.weight, b_shape_);
+    }
+    MatmulSetup<T> setup{spec, constant_, biases_.get()};
+    setup.batch = batch_;
+    const double flops = 2.0 * g.m * g.n * g.k, elements = a_shape_.size() + b_shape_.size() + g.m * g.n;
+    setup.threads = threads_for(batch_ * std::max(flops, 8 * elements), g.threads);
+    inner_ = factory.make(setup);
+    inner_scratch_ = layout_.add<std::byte>(inner_->workspace());
+    if (factory.packs_constant) constant_copy_.reset(), constant_ = {};
+  }
+
+  Index workspace() const override { return layout_.bytes(); }
+
+  void run(Stack a, Stack b, void* c, std::byte* scratch) const override {
+    if constexpr (!kWiden) {
+      inner_->run(g.batch, viewed(a, a_shape_), has_constant_ ? constant_ : viewed(b, b_shape_),
+                  static_cast<T*>(c), scratch);
+    } else {
+      for (const Range part : Blocks({0, g.batch}, batch_)) {
+        inner_->run(part.size(), copied(a_.in(scratch), a, part, a_shape_),
+                    has_constant_ ? constant_ : copied(b_.in(scratch), b, part, b_shape_),
+                    c_.in(scratch), inner_scratch_.in(scratch));
+        convert_rows(static_cast<Stored*>(c) + part.begin * g.m * g.n, c_.in(scratch), g.n,
+                     g.m * g.n, part.size(), Extent(g.m, g.n, false));
+      }
+    }
+  }
+
+ private:
+  static Matrices<T> viewed(Stack from, Extent shape) {
+    return {static_cast<const T*>(from.data), from.step, from.batch_step, shape.transposed};
+  }
+
+  // A dense copy of part of the batch. An operand that the batch shares stays shared.
+  Matrices<T> copied(T* to, Stack from, Range part, Extent shape) const {
+    convert_rows(to, static_cast<const Stored*>(from.data) + part.begin * from.batch_step,
+                 from.step, from.batch_step, from.batch_step ? part.size() : 1, shape);
+    return {to, shape.columns, from.batch_step ? shape.size() : 0, shape.transposed};
+  }
+
+  template <class To, class From>
+  void convert_rows(To* to, const From* from, Index step, Index batch_step, Index count,
+                    Extent shape) const {
+    const int threads = threads_for(8.0 * count * shape.size(), g.threads);
+    const bool dense = step == shape.columns && (count == 1 || batch_step == shape.size());
+    parallel(threads, [&](int thread) {
+      const Range mine = share({0, count * shape.rows}, threads, thread);
+      if (dense) return convert(to + mine.begin * step, from + mine.begin * step, mine.size() * step);
+      for (Index row = mine.begin; row < mine.end; ++row)
+        convert(to + row * shape.columns,
+                from + row / shape.rows * batch_step + row % shape.rows * step, shape.columns);
+    });
+  }
+
+  MatmulSpec g;
+  Extent a_shape_, b_shape_;
+  Buffer<T> biases_, constant_copy_;
+  Matrices<T> constant_{};
+  bool has_constant_;
+  Index batch_;
+  Layout layout_;
+  Slot<T> a_, b_, c_;
+  Slot<std::byte> inner_scratch_;
+  std::unique_ptr<Matmul<T>> inner_;
+};
+
+}  // namespace
+
+std::unique_ptr<MatmulOp> stage(const MatmulSpec& spec, const MatmulFactory<float>& single,
+                                const MatmulFactory<double>& twice) {
+  return with_stored_type(spec.dtype, [&](auto stored) -> std::unique_ptr<MatmulOp> {
+    using Stored = decltype(stored);
+    if constexpr (std::is_same_v<Stored, double>) return std::make_unique<Staged<double>>(spec, twice);
+    else return std::make_unique<Staged<Stored>>(spec, single);
+  });
+}
+
+}  // namespace kp::KP_ISA

@@ -1,0 +1,213 @@
+// The register-tiled product that every family is built on.
+//
+// A tile is MR rows by NV vectors of sums. Each step broadcasts one element from each row of A and
+// loads one row of B. Rows of A are therefore contiguous along the depth, wherever they start, and
+// need no interleaving. A packed panel of B is at most NR wide, and padded to whole vectors.
+#pragma once
+
+#include "core/activation.h"
+#include "core/partition.h"
+
+namespace kp::KP_ISA {
+
+constexpr int kMR = 6;
+constexpr int kNV = kRegisters / 8;
+template <class T>
+constexpr int kNR = kNV * kLanes<T>;
+
+// One vector across needs more rows to cover the latency of a multiply-add.
+constexpr int rows_for(int vectors) { return vectors == 1 ? 8 : kMR; }
+
+// Memory to draw into L2 while a product runs: normally the next panel.
+struct Ahead {
+  const void* begin = nullptr;
+  Index bytes = 0;
+};
+
+template <class T, int MR, int NV>
+struct Tile {
+  static constexpr int kRows = MR, kVectors = NV;
+  Vec<T> sum[MR][NV] = {};
+
+  // Adds column p of A times a row of B, whose last vector is `last`.
+  template <class Last>
+  KP_INLINE void step(const T* const (&a)[MR], Index p, const T* b, Last last) {
+    Vec<T> row[NV];
+    KP_UNROLL for (int v = 0; v < NV; ++v)
+      row[v] = v + 1 < NV ? load(b + v * kLanes<T>) : last.load(b + v * kLanes<T>);
+    KP_UNROLL for (int i = 0; i < MR; ++i) {
+      const Vec<T> element = splat(a[i][p]);
+      KP_UNROLL for (int v = 0; v < NV; ++v) sum[i][v] += element * row[v];
+    }
+  }
+
+  template <class Body>
+  KP_INLINE void each(const Body& body) {
+    KP_UNROLL for (int i = 0; i < MR; ++i) {
+      KP_UNROLL for (int v = 0; v < NV; ++v) body(i, v, sum[i][v]);
+    }
+  }
+
+  // Calls body(offset, part, sum), with offsets into rows that are `step` apart.
+  template <class Last, class Body>
+  KP_INLINE void each_in_memory(Index step, Last last, const Body& body) {
+    each([&](int i, int v, Vec<T>& value) KP_LAMBDA {
+      if (v + 1 < NV) body(i * step + v * kLanes<T>, Whole<T>{}, value);
+      else body(i * step + v * kLanes<T>, last, value);
+    });
+  }
+
+  template <class Last>
+  KP_INLINE void add(const T* from, Index step, Last last) {
+    each_in_memory(step, last, [&](Index at, auto part, Vec<T>& value) KP_LAMBDA {
+      value += part.load(from + at);
+    });
+  }
+
+  template <class Last>
+  KP_INLINE void write(T* to, Index step, Last last) {
+    each_in_memory(step, last, [&](Index at, auto part, Vec<T>& value) KP_LAMBDA {
+      part.store(to + at, value);
+    });
+  }
+};
+
+// Rows of A at a constant step.
+template <class T>
+struct StridedRows {
+  const T* data;
+  Index step;
+
+  static constexpr Index segments = 1;
+  KP_INLINE const T* row(Index, Index i) const { return data + i * step; }
+};
+
+// Rows of A in `segments` pieces, each found through a table with `pitch` pointers a piece.
+template <class T>
+struct IndirectRows {
+  const T* const* table;
+  Index pitch, segments, offset;
+
+  KP_INLINE const T* row(Index segment, Index i) const {
+    return table[segment * pitch + i] + offset;
+  }
+};
+
+template <class T>
+struct Panel {
+  const T* data;
+  Index depth;  // Of each segment of A. The panel holds that many rows for each.
+  Index width;
+};
+
+// Where sums go: c = activation(sums + [c] + bias + row_bias + residual).
+template <class T>
+struct Output {
+  T* c;
+  Index step;
+  const T* bias = nullptr;      // One to a column.
+  const T* residual = nullptr;  // Laid out as c.
+  Activation activation = Activation::none;
+  const T* row_bias = nullptr;
+  bool accumulate = false;
+
+  Output at(Index row, Index column) const {
+    Output moved = *this;
+    moved.c += row * step + column;
+    if (bias) moved.bias += column;
+    if (residual) moved.residual += row * step + column;
+    if (row_bias) moved.row_bias += row;
+    return moved;
+  }
+
+  // For one of several slices of the depth. Each starts from zero, which also keeps errors small.
+  Output slice(bool first, bool last) const {
+    Output part = last ? *this : Output{c, step};
+    part.accumulate = accumulate || !first;
+    return part;
+  }
+
+  template <int MR, int NV>
+  KP_INLINE void prefetch(Index row) const {
+    constexpr int line = kCacheLine / sizeof(T);
+    KP_UNROLL for (int i = 0; i < MR; ++i) {
+      KP_UNROLL for (int j = 0; j < NV * kLanes<T>; j += line) {
+        prefetch_to_l1(c + (row + i) * step + j);
+        if (residual) prefetch_to_l1(residual + (row + i) * step + j);
+      }
+    }
+  }
+
+  template <int MR, int NV>
+  KP_INLINE void write(Tile<T, MR, NV>& tile, Index row, Index width) const {
+    const Part<T> last(width - (NV - 1) * kLanes<T>);
+    T* to = c + row * step;
+    if (accumulate) tile.add(to, step, last);
+    if (bias) tile.add(bias, 0, last);
+    if (residual) tile.add(residual + row * step, step, last);
+    if (row_bias) tile.each([&](int i, int, Vec<T>& v) KP_LAMBDA { v += row_bias[row + i]; });
+    if (activation != Activation::none) {
+      const Clamp<T> clamp(activation);
+      tile.each([&](int, int, Vec<T>& v) KP_LAMBDA { v = clamp(v); });
+    }
+    tile.write(to, step, last);
+    if (is_curved(activation)) activate(activation, to, MR, width, step);
+  }
+};
+
+// `count` tiles of MR rows from `row` on. Each step of the depth moves `ahead` by `ahead_step`.
+template <int MR, int NV, class T, class Rows, class Sink>
+__attribute__((noinline)) void multiply_tiles(Index row, Index count, const Rows& rows,
+                                              const Panel<T>& panel, const Sink& sink,
+                                              const char*& ahead_begin, Index ahead_step) {
+  const char* ahead = ahead_begin;
+  const Index depth = panel.depth;
+  for (; count; --count, row += MR) {
+    Tile<T, MR, NV> tile;
+    sink.template prefetch<MR, NV>(row);
+    const T* b = panel.data;
+    Index segment = 0;
+    do {
+      const T* a[MR];
+      KP_UNROLL for (int i = 0; i < MR; ++i) a[i] = rows.row(segment, row + i);
+      Index p = 0;
+      do {
+        prefetch_to_l2(ahead);
+        ahead += ahead_step;
+        tile.step(a, p, b, Whole<T>{});
+        b += NV * kLanes<T>;
+      } while (++p < depth);
+    } while (++segment < rows.segments);
+    sink.write(tile, row, panel.width);
+  }
+  ahead_begin = ahead;
+}
+
+// `count` rows of A times one panel. Tiles differ by at most one row, so that none is very short.
+template <class T, class Rows, class Sink>
+void multiply(Index count, const Rows& rows, const Panel<T>& panel, const Sink& sink,
+              Ahead ahead = {}) {
+  with_constant<kNV>(ceil_div(panel.width, kLanes<T>), [&](auto nv) KP_LAMBDA {
+    constexpr int NV = decltype(nv)::value, MR = rows_for(NV);
+    const Index tiles = ceil_div(count, MR), height = count / tiles, taller = count % tiles;
+    const char* next = static_cast<const char*>(ahead.bytes ? ahead.begin : panel.data);
+    const Index step =
+        std::min(kCacheLine, ceil_div(ahead.bytes, tiles * rows.segments * panel.depth));
+    const auto run = [&](Index row, Index number, Index mr) KP_LAMBDA {
+      with_constant<MR>(mr, [&](auto constant) KP_LAMBDA {
+        multiply_tiles<decltype(constant)::value, NV>(row, number, rows, panel, sink, next, step);
+      });
+    };
+    if (taller) run(0, taller, height + 1);
+    run(taller * (height + 1), tiles - taller, height);
+  });
+}
+
+#define KP_MULTIPLY(T, Rows) \
+  template void multiply(Index, const Rows<T>&, const Panel<T>&, const Output<T>&, Ahead)
+extern KP_MULTIPLY(float, StridedRows);
+extern KP_MULTIPLY(float, IndirectRows);
+extern KP_MULTIPLY(double, StridedRows);
+extern KP_MULTIPLY(double, IndirectRows);
+
+}  // namespace kp::KP_ISA

@@ -1,0 +1,141 @@
+#include "core/tiling.h"
+
+#include <stdexcept>
+
+#include "winograd_transforms.h"
+
+namespace kp::KP_ISA {
+namespace {
+
+using V = Vec<float>;
+constexpr int L = kLanes<float>;
+
+// H transforms down the columns of a tile, and W along its rows.
+template <class H, class W>
+struct Nested {
+  static void input(const ConvSetup<float>& g, const float* image, Index top, Index left,
+                    const float* zeros, float* to, Index step) {
+    const Index channels = g.c;
+    const float* pixel[W::kInputs][H::kInputs];
+    for (int i = 0; i < H::kInputs; ++i) {
+      const Index h = top + i * g.dilation_h, width = inside(h, g.h) ? g.w : 0;
+      KP_UNROLL for (int j = 0; j < W::kInputs; ++j) {
+        const Index w = left + j * g.dilation_w;
+        pixel[j][i] = inside(w, width) ? image + (h * g.w + w) * channels : zeros;
+      }
+    }
+    each_vector<float>(channels, [&](Index c, auto part) KP_LAMBDA {
+      V half[H::kProducts][W::kInputs];
+      for (int j = 0; j < W::kInputs; ++j) {
+        V in[H::kInputs], out[H::kProducts];
+        KP_UNROLL for (int i = 0; i < H::kInputs; ++i) in[i] = part.load(pixel[j][i] + c);
+        H::input(in, out);
+        KP_UNROLL for (int i = 0; i < H::kProducts; ++i) half[i][j] = out[i];
+      }
+      float* target = to + c;
+      for (int i = 0; i < H::kProducts; ++i) {
+        V out[W::kProducts];
+        W::input(half[i], out);
+        KP_UNROLL for (int j = 0; j < W::kProducts; ++j, target += step) store(target, out[j]);
+      }
+    });
+  }
+
+  static void filter(const float* taps, Index pitch, float* to, Index step) {
+    for (Index k = 0; k < pitch; k += L) {
+      V half[H::kWeights][W::kTaps];
+      for (int j = 0; j < W::kTaps; ++j) {
+        V in[H::kTaps], out[H::kWeights];
+        for (int i = 0; i < H::kTaps; ++i) in[i] = load(taps + (i * W::kTaps + j) * pitch + k);
+        H::filter(in, out);
+        for (int i = 0; i < H::kWeights; ++i) half[i][j] = out[i];
+      }
+      for (int i = 0; i < H::kWeights; ++i) {
+        V out[W::kWeights];
+        W::filter(half[i], out);
+        for (int j = 0; j < W::kWeights; ++j) store(to + (i * W::kWeights + j) * step + k, out[j]);
+      }
+    }
+  }
+
+  static void output(const ConvSetup<float>& g, const float* from, Index step, Index width,
+                     const Output<float>& corner, Index rows, Index columns) {
+    const Clamp<float> clamp(corner.activation);
+    const bool pooled = g.max_pool;
+    const Index across = g.dilation_w * g.k, down = g.dilation_h * (g.out_w >> pooled) * g.k;
+    const float *const biases = corner.bias, *const residual = corner.residual;
+    float* const y = corner.c;
+    for (Index k = 0; k < width; k += L) {
+      const Part<float> part(width - k);
+      V half[H::kOutputs][W::kProducts];
+      for (int j = 0; j < W::kProducts; ++j) {
+        V in[H::kProducts], out[H::kOutputs];
+        KP_UNROLL for (int i = 0; i < H::kProducts; ++i)
+          in[i] = load(from + (i * W::kProducts + j) * step + k);
+        H::output(in, out);
+        KP_UNROLL for (int i = 0; i < H::kOutputs; ++i) half[i][j] = out[i];
+      }
+      const V bias = biases ? part.load(biases + k) : V{};
+      for (Index i = 0; i < rows && !pooled; ++i) {
+        V out[W::kOutputs];
+        W::output(half[i], out);
+        KP_UNROLL for (int j = 0; j < W::kOutputs; ++j) {
+          if (j >= columns) break;
+          const Index at = i * down + j * across + k;
+          const V value = out[j] + bias;
+          part.store(y + at, clamp(residual ? value + part.load(residual + at) : value));
+        }
+      }
+      if constexpr (H::kOutputs % 2 == 0 && W::kOutputs % 2 == 0)
+        for (Index i = 0; i < rows && pooled; i += 2) {
+          V upper[W::kOutputs], lower[W::kOutputs];
+          W::output(half[i], upper);
+          W::output(half[i + 1], lower);
+          KP_UNROLL for (int j = 0; j < W::kOutputs; j += 2) {
+            if (j >= columns) break;
+            const V most = pool_max(pool_max(upper[j], lower[j]), pool_max(upper[j + 1], lower[j + 1]));
+            part.store(y + i / 2 * down + j / 2 * across + k, clamp(most + bias));
+          }
+        }
+    }
+    for (Index i = 0; i < rows && is_curved(corner.activation); ++i)
+      activate(corner.activation, y + i * down, columns, width, across);
+  }
+
+  static bool offer(const ConvSpec& spec, int outputs_h, int outputs_w, TileTransforms& found) {
+    if (outputs_h != H::kOutputs || spec.r != H::kTaps || spec.stride_h != H::kStride ||
+        outputs_w != W::kOutputs || spec.s != W::kTaps || spec.stride_w != W::kStride)
+      return false;
+    found = {H::kProducts * W::kProducts, H::kWeights * W::kWeights, {}, input, filter, output};
+    for (int i = 0; i < H::kProducts; ++i)
+      for (int j = 0; j < W::kProducts; ++j)
+        found.weight_of.push_back(H::weight_of(i) * W::kWeights + W::weight_of(j));
+    return true;
+  }
+};
+
+template <int Outputs, int Taps, int Stride = 1>
+using Square = Nested<Transform<Outputs, Taps, Stride>, Transform<Outputs, Taps, Stride>>;
+template <int Outputs, int Taps>
+using Across = Nested<Transform<1, 1>, Transform<Outputs, Taps>>;
+template <int Outputs, int Taps>
+using Down = Nested<Transform<Outputs, Taps>, Transform<1, 1>>;
+
+template <class... Shapes>
+TileTransforms first_of(const ConvSpec& spec, int outputs_h, int outputs_w) {
+  TileTransforms found;
+  if ((Shapes::offer(spec, outputs_h, outputs_w, found) || ...)) return found;
+  throw std::invalid_argument("no Winograd transform has that tile, filter and stride");
+}
+
+}  // namespace
+
+// kernels/cpu/winograd.py lists the same shapes.
+TileTransforms tile_transforms(const ConvSpec& spec, int outputs_h, int outputs_w) {
+  return first_of<Square<2, 3>, Square<3, 3>, Square<4, 3>, Square<5, 3>, Square<6, 3>,
+                  Square<2, 5>, Square<4, 5>, Square<2, 3, 2>, Square<4, 3, 2>, Square<4, 5, 2>,
+                  Square<4, 7, 2>, Across<2, 7>, Down<2, 7>, Across<6, 3>, Down<6, 3>>(
+      spec, outputs_h, outputs_w);
+}
+
+}  // namespace kp::KP_ISA

@@ -1,0 +1,98 @@
+// Winograd's tiles: where they lie, and their transforms, vectorised across channels.
+#pragma once
+
+#include "core/conv.h"
+
+namespace kp::KP_ISA {
+
+// One axis of the tiling. A dilated convolution is `dilation` interleaved undilated ones, each
+// tiled by itself; then the stride is 1.
+struct TileAxis {
+  Index outputs, dilation, size;
+
+  Index count() const { return ceil_div(ceil_div(size, dilation), outputs) * phases(); }
+  Index phases() const { return std::min(dilation, size); }
+  Index first_output(Index tile) const {
+    return dilation == 1 ? tile * outputs : tile / phases() * outputs * dilation + tile % phases();
+  }
+  // How many of a tile's outputs lie in the result.
+  Index valid(Index first) const {
+    return std::min(outputs, dilation == 1 ? size - first : ceil_div(size - first, dilation));
+  }
+};
+
+// The transforms of one tile shape. `step` separates a tile's positions in transformed memory.
+struct TileTransforms {
+  Index products;
+  Index weights;               // Distinct transformed filter taps.
+  std::vector<int> weight_of;  // By product.
+
+  // Reads the channels of the pixels under a tile; writes whole vectors.
+  void (*input)(const ConvSetup<float>& g, const float* image, Index top, Index left,
+                const float* zeros, float* to, Index step);
+  // Reads R*S rows of `pitch` weights.
+  void (*filter)(const float* taps, Index pitch, float* to, Index step);
+  // Writes rows x columns pixels of `width` channels, fewer if pooled. `corner` is the first.
+  void (*output)(const ConvSetup<float>& g, const float* from, Index step, Index width,
+                 const Output<float>& corner, Index rows, Index columns);
+};
+
+// Throws if there are none for that tile and the spec's filter and stride.
+TileTransforms tile_transforms(const ConvSpec& spec, int outputs_h, int outputs_w);
+
+class Tiling {
+ public:
+  Tiling(const ConvSetup<float>& setup, int outputs_h, int outputs_w)
+      : transforms(tile_transforms(setup, outputs_h, outputs_w)),
+        g(setup),
+        window_(g.max_pool ? 2 : 1),
+        down_{outputs_h, g.dilation_h, g.out_h / window_ * window_},
+        across_{outputs_w, g.dilation_w, g.out_w / window_ * window_},
+        rows_(down_.count()),
+        columns_(across_.count()),
+        zeros_(g.c) {}
+
+  // Pooling is fused where each window lies within one tile.
+  static bool pools(const ConvSpec& spec, int outputs_h, int outputs_w) {
+    return outputs_h % 2 == 0 && outputs_w % 2 == 0 && spec.dilation_h * spec.dilation_w == 1 &&
+           !is_curved(spec.activation);
+  }
+
+  Index per_image() const { return rows_ * columns_; }
+
+  // Tile i of `tiles` goes to to[product * step + i * pitch].
+  void transform_input(const float* x, Range tiles, float* to, Index pitch, Index step) const {
+    Pixel at(tiles.begin, rows_, columns_);
+    for (Index i = 0; i < tiles.size(); ++i, at.advance(1, rows_, columns_))
+      transforms.input(g, x + at.image * g.h * g.w * g.c,
+                       down_.first_output(at.row) * g.stride_h - g.pad_top,
+                       across_.first_output(at.column) * g.stride_w - g.pad_left, zeros_.data(),
+                       to + i * pitch, step);
+  }
+
+  // The inverse, for `width` channels. `result` starts at the first of them.
+  void transform_output(const float* from, Range tiles, Index pitch, Index step, Index width,
+                        const Output<float>& result) const {
+    const int shift = g.max_pool;
+    const Index height = g.out_h >> shift, line = g.out_w >> shift;
+    Pixel at(tiles.begin, rows_, columns_);
+    for (Index i = 0; i < tiles.size(); ++i, at.advance(1, rows_, columns_)) {
+      const Index top = down_.first_output(at.row), left = across_.first_output(at.column);
+      if (top >= down_.size || left >= across_.size) continue;
+      const Index pixel = (at.image * height + (top >> shift)) * line + (left >> shift);
+      transforms.output(g, from + i * pitch, step, width, result.at(pixel, 0), down_.valid(top),
+                        across_.valid(left));
+    }
+  }
+
+  const TileTransforms transforms;
+
+ private:
+  ConvSetup<float> g;
+  Index window_;
+  TileAxis down_, across_;
+  Index rows_, columns_;
+  std::vector<float> zeros_;  // The pixel that padding reads.
+};
+
+}  // namespace kp::KP_ISA

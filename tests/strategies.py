@@ -1,0 +1,41 @@
+"""Hypothesis strategies for problems."""
+
+from hypothesis import strategies as st
+
+from kernelpick.kernels import dtypes
+from kernelpick.kernels.problems import Conv2d, Matmul
+
+
+@st.composite
+def convolutions(draw, filters=None, strides=None):
+    """Small convolutions of every kind. Kernels for one filter or stride pass theirs."""
+    r, s = filters or draw(st.tuples(st.integers(1, 5), st.integers(1, 5)))
+    stride = strides or draw(st.tuples(st.integers(1, 3), st.integers(1, 3)))
+    dilation = draw(st.sampled_from([(1, 1), (1, 1), (1, 1), (2, 2), (1, 3)]))
+    groups = draw(st.sampled_from([1, 1, 1, 2, 5, 19]))
+    widths = st.integers(1, 70) if groups == 1 else st.sampled_from([1, 1, 2, 3, 4, 8, 17])
+    c = draw(widths)
+    k = draw(st.just(c) | widths)
+    sides = st.tuples(st.integers(0, 4), st.integers(0, 4))
+    padding = draw(st.tuples(sides, sides))
+    h, w = (
+        max(1, (taps - 1) * d + 1 - sum(pads)) + draw(st.integers(0, 16))
+        for taps, d, pads in zip((r, s), dilation, padding, strict=True)
+    )
+    return Conv2d(
+        (draw(st.integers(1, 3)), c * groups, h, w),
+        (k * groups, c, r, s),
+        stride,
+        padding,
+        dilation,
+        groups,
+        draw(st.sampled_from(["float32", "float32", *dtypes.STORAGE])),
+        draw(st.sampled_from(["nchw", "nhwc"])),
+    )
+
+
+def products(largest=80):
+    size = st.integers(1, 9) | st.integers(1, largest)
+    flag, dtype = st.booleans(), st.sampled_from(["float32", *dtypes.STORAGE])
+    batch = st.sampled_from([1, 1, 2, 5, 35])
+    return st.builds(Matmul, size, size, size, batch, flag, flag, dtype, constant_b=flag)
