@@ -1,0 +1,1 @@
+"""Chooses kernels, and learns how to. It knows no kernel by name. Internal: use `kernelpick`."""

@@ -119,8 +119,11 @@ def _taps(problem: Conv2d) -> int:
 
 
 KERNELS = [
-    *(ImplicitGemm(b, s) for b in (24, 48, 96, 192) for s in ("pixels", "channels")),
-    *(Im2win(b, s) for b in (24, 48, 96) for s in ("pixels", "channels")),
+    ImplicitGemm(24, "pixels"),
+    ImplicitGemm(96, "pixels"),
+    ImplicitGemm(192, "channels"),
+    Im2win(48, "pixels"),
+    Im2win(96, "channels"),
     Im2col(48, "pixels"),
     PlanarIm2col(),
 ]

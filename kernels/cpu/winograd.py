@@ -111,21 +111,21 @@ def _square(outputs: int, taps: int, stride: int, *variants: tuple[int, str]) ->
 
 # native/core/tiling.cpp instantiates the same shapes.
 KERNELS = [
-    *(
-        k
-        for m in (2, 3, 4, 5, 6)
-        for k in _square(
-            m, 3, 1, *((b, s) for b in (6, 12, 18, 24, 36, 54, 96) for s in ("tiles", "channels"))
-        )
+    *_square(2, 3, 1, (24, "tiles"), (54, "channels")),
+    *_square(3, 3, 1, (54, "channels")),
+    *_square(
+        4, 3, 1, (12, "tiles"), (24, "tiles"), (54, "tiles"), (54, "channels"), (24, "images")
     ),
-    *_square(4, 3, 1, (24, "images")),
-    *(
-        k
-        for m, r, st in ((2, 5, 1), (4, 5, 1), (2, 3, 2), (4, 3, 2), (4, 5, 2), (4, 7, 2))
-        for k in _square(m, r, st, *((b, s) for b in (12, 24, 54) for s in ("tiles", "channels")))
-    ),
+    *_square(5, 3, 1, (24, "tiles"), (54, "channels")),
+    *_square(6, 3, 1, (12, "tiles"), (36, "tiles"), (54, "channels")),
+    *_square(2, 5, 1, (54, "channels")),
+    *_square(4, 5, 1, (24, "tiles"), (54, "channels")),
+    *_square(2, 3, 2, (54, "channels")),
+    *_square(4, 3, 2, (12, "tiles"), (54, "channels")),
+    *_square(4, 5, 2, (12, "tiles")),
+    *_square(4, 7, 2, (12, "tiles")),
     Winograd(_POINT, transform(2, 7), 96, "tiles"),
     Winograd(transform(2, 7), _POINT, 96, "tiles"),
-    Winograd(_POINT, transform(6, 3), 96, "tiles"),
-    Winograd(transform(6, 3), _POINT, 96, "tiles"),
+    Winograd(_POINT, transform(6, 3), 54, "channels"),
+    Winograd(transform(6, 3), _POINT, 54, "channels"),
 ]

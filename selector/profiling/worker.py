@@ -1,0 +1,134 @@
+"""Runs `measure` in a child process, so that a crash or a hang costs one kernel, not the run."""
+
+import contextlib
+import mmap
+import os
+import signal
+import struct
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from ...kernels.devices import Device
+from ...kernels.errors import DeviceError
+from ...kernels.kernel import Kernel
+from ...kernels.problems import Problem
+from ..store.records import Timing
+from .measure import measure
+
+# The child counts its steps and names its kernel in shared memory. A message would wake the
+# parent in the middle of a timing.
+_PROGRESS = struct.Struct("qq")
+_NO_KERNEL = -1
+_POLL_S = 0.5
+_SETUP_S = 300.0  # For a step that runs no kernel: starting up, or making operands.
+
+
+class KernelFailure(Exception):
+    """The child died, or was stopped, inside the kernel at `index`; or outside any, if None."""
+
+    def __init__(self, index: int | None, cause: str) -> None:
+        super().__init__(cause)
+        self.index = index
+
+
+class Worker(contextlib.AbstractContextManager["Worker"]):
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        threads = str(self._device.threads)
+        # Idle threads of one library must soon stop spinning, or they slow the next one down.
+        settings = {"GOMP_SPINCOUNT": "10000", "OPENBLAS_THREAD_TIMEOUT": "19"}
+        if self._device.backend == "cpu":
+            settings |= {"OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": threads}
+        self._pipe, theirs = Pipe()
+        with theirs, tempfile.TemporaryFile() as shared:
+            shared.truncate(_PROGRESS.size)
+            self._progress = mmap.mmap(shared.fileno(), _PROGRESS.size)
+            descriptors = (theirs.fileno(), shared.fileno())
+            return subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, *map(str, descriptors)],
+                stdin=subprocess.PIPE,
+                pass_fds=descriptors,
+                env=os.environ | settings | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,  # Ctrl-C is for the parent, which then stops the child.
+            )
+
+    def _stop(self) -> int:
+        process, self._process = self._process, None
+        if process is None:
+            return 0
+        with process, self._pipe, self._progress:
+            process.kill()
+        return process.returncode
+
+    def measure(
+        self, problem: Problem, kernels: Sequence[Kernel[Any]], patience_s: float, deadline: float
+    ) -> list[Timing]:
+        """Raises KernelFailure, or TimeoutError at `deadline` on the monotonic clock.
+
+        A kernel has hung if one step takes `patience_s` more than any slow kernel could.
+        """
+        self._process = self._process or self._start()
+        _PROGRESS.pack_into(self._progress, 0, 0, _NO_KERNEL)
+        last, since = (0, _NO_KERNEL), time.monotonic()
+        try:
+            self._pipe.send((problem, self._device, kernels))
+            while not self._pipe.poll(_POLL_S):
+                now, progress = time.monotonic(), _PROGRESS.unpack(self._progress)
+                if progress != last:
+                    last, since = progress, now
+                    if now > deadline:  # Only between steps, so that a hang is still recorded.
+                        self._stop()
+                        raise TimeoutError
+                limit = _SETUP_S
+                if (index := progress[1]) != _NO_KERNEL:
+                    limit = patience_s + 0.1 * kernels[index].estimate_ms(problem, self._device)
+                if now - since > limit:
+                    raise self._failure(f"hung: no answer in {limit:.0f} s")
+            answer: list[Timing] | str = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            raise self._failure(None) from None
+        if isinstance(answer, str):
+            raise self._failure(answer)
+        return answer
+
+    def _failure(self, cause: str | None) -> KernelFailure:
+        _, index = _PROGRESS.unpack(self._progress)
+        if cause is None and self._process:
+            code = self._process.wait()
+            cause = f"crashed: {signal.strsignal(-code) if code < 0 else f'exit status {code}'}"
+        self._stop()
+        return KernelFailure(None if index == _NO_KERNEL else index, str(cause))
+
+
+def _serve(pipe: Connection, progress: mmap.mmap) -> None:
+    def exit_with_parent() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    def announce(index: int) -> None:
+        _PROGRESS.pack_into(progress, 0, _PROGRESS.unpack(progress)[0] + 1, index)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            problem, device, kernels = pipe.recv()
+            try:
+                pipe.send(measure(problem, device, kernels, announce))
+            except (DeviceError, MemoryError) as error:
+                pipe.send(f"{error}" or "out of memory")
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])), mmap.mmap(int(sys.argv[2]), _PROGRESS.size))

@@ -1,0 +1,1 @@
+"""Timings, models and pins: their records, files and database."""

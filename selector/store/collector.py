@@ -1,0 +1,50 @@
+"""Gathers the timings that files hold, and counts what it passes over."""
+
+from collections import Counter
+
+from ...kernels.devices import Device
+from ...kernels.errors import DataError
+from ...kernels.problems import Problem
+from .records import Timing, Timings
+
+MAX_NAME = 200
+
+
+class Collector:
+    def __init__(self) -> None:
+        self.skipped: Counter[str] = Counter()
+        """Rows by the reason that they were left out."""
+        self._devices: dict[str, Timings] = {}
+
+    def describe(self, device: Device) -> None:
+        self._timings(device.name).device = device
+
+    def add(self, device: str, problem: Problem, timing: Timing, network: str = "") -> None:
+        if timing.failure is None and not (timing.time_ms or 0) > 0:
+            self.skipped["the time is not positive"] += 1
+            return
+        _check_name("kernel", timing.kernel)
+        timings = self._timings(device)
+        rows = timings.rows.setdefault(problem, [])
+        if network:
+            timings.networks[problem] = network
+        for index, other in enumerate(rows):
+            if other[:2] == timing[:2]:
+                self.skipped["a repeat, of which the fastest was kept"] += 1
+                rows[index] = min(other, timing, key=lambda row: row.time_ms or 0)
+                return
+        rows.append(timing)
+
+    def collected(self) -> list[Timings]:
+        return list(self._devices.values())
+
+    def _timings(self, device: str) -> Timings:
+        if device not in self._devices:
+            _check_name("device", device)
+            self._devices[device] = Timings(Device(device))
+        return self._devices[device]
+
+
+def _check_name(kind: str, name: str) -> None:
+    if not 0 < len(name) <= MAX_NAME or not name.isprintable():
+        raise DataError(f"a {kind}'s name has 1 to {MAX_NAME} printable characters: {name!r:.60}")

@@ -1,0 +1,191 @@
+"""The store: every read and write of the database. Each write is one transaction."""
+
+import datetime
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from ...kernels.devices import Device
+from ...kernels.errors import DataError
+from ...kernels.problems import Problem, problem_from_dict
+from . import schema
+from .engine import Database
+from .location import default_location
+from .records import Rule, Timing, Timings
+
+T = TypeVar("T")
+
+
+class StoredModel(NamedTuple):
+    id: int
+    created: datetime.datetime
+    active: bool
+
+
+class Store:
+    def __init__(self, location: str | Path | None = None) -> None:
+        self._database = Database(location or default_location())
+        self._insert: Any = (sqlite if self._database.dialect == "sqlite" else postgresql).insert
+
+    def devices(self) -> dict[str, Device]:
+        query = sa.select(schema.devices.c.description).order_by(schema.devices.c.name)
+        return {d.name: d for d in (Device.from_dict(row[0]) for row in self._read(query))}
+
+    def add(self, devices: Iterable[Timings], replace: bool = False) -> int:
+        """Returns how many timings were new. Those already stored stay, unless `replace`."""
+        insert = self._insert(schema.timings)
+        if replace:
+            values = {name: insert.excluded[name] for name in Timing._fields[2:]}
+            insert = insert.on_conflict_do_update(list(schema.timings.primary_key), set_=values)
+        else:
+            insert = insert.on_conflict_do_nothing()
+        added = 0
+        with self._database.transaction(write=True) as connection:
+            for timings in devices:
+                device_id = self._device_id(connection, timings.device)
+                for problems in _chunks(timings.rows, 2000):
+                    ids = self._problem_ids(
+                        connection, {p: timings.networks.get(p) for p in problems}
+                    )
+                    count = sa.select(sa.func.count()).where(
+                        schema.timings.c.device_id == device_id,
+                        schema.timings.c.problem_id.in_(ids),
+                    )
+                    before = connection.execute(count).scalar_one()
+                    rows = [
+                        {"device_id": device_id, "problem_id": problem_id, **timing._asdict()}
+                        for problem, problem_id in zip(problems, ids, strict=True)
+                        for timing in timings.rows[problem]
+                    ]
+                    connection.execute(insert, rows)
+                    added += connection.execute(count).scalar_one() - before
+        return added
+
+    def timings(self, device: str) -> Timings:
+        """All of a device's timings, of every kernel version."""
+        table, problems = schema.timings, schema.problems
+        ours = table.c.device_id == _id_of(device)
+        result = Timings(self.devices().get(device, Device(device)))
+        with self._database.transaction() as connection:
+            by_id: dict[int, list[Timing]] = {}
+            columns = sa.select(table.c.problem_id, *(table.c[name] for name in Timing._fields))
+            for row in connection.execute(columns.where(ours).order_by(*table.primary_key)):
+                by_id.setdefault(row[0], []).append(Timing._make(row[1:]))
+            timed = problems.c.id.in_(sa.select(table.c.problem_id).where(ours))
+            query = sa.select(problems).where(timed).order_by(problems.c.id)
+            for problem_id, key, network in connection.execute(query):
+                problem = _problem(key)
+                result.rows[problem] = by_id.get(problem_id, [])
+                if network:
+                    result.networks[problem] = network
+        return result
+
+    def add_model(self, device: Device, data: bytes, active: bool = True) -> int:
+        with self._database.transaction(write=True) as connection:
+            insert = sa.insert(schema.models).values(
+                device_id=self._device_id(connection, device),
+                created=datetime.datetime.now(datetime.UTC),
+                active=active,
+                data=data,
+            )
+            return int(connection.execute(insert.returning(schema.models.c.id)).scalar_one())
+
+    def models(self, device: str) -> list[StoredModel]:
+        """Newest first."""
+        table = schema.models.c
+        query = sa.select(table.id, table.created, table.active).order_by(table.id.desc())
+        return [
+            StoredModel(*row) for row in self._read(query.where(table.device_id == _id_of(device)))
+        ]
+
+    def model_data(self, model_id: int) -> bytes:
+        query = sa.select(schema.models.c.data).where(schema.models.c.id == model_id)
+        data: bytes = self._read(query)[0][0]
+        return data
+
+    def rules(self, device: str) -> list[Rule]:
+        table = schema.rules.c
+        query = (
+            sa.select(table.action, table.kernel, schema.problems.c.key)
+            .select_from(schema.rules.outerjoin(schema.problems))
+            .where(table.device_id == _id_of(device))
+            .order_by(table.id)
+        )
+        return [
+            Rule(action, kernel, key and _problem(key)) for action, kernel, key in self._read(query)
+        ]
+
+    def change_rules(
+        self, device: Device, add: Sequence[Rule] = (), remove: Sequence[Rule] = ()
+    ) -> int:
+        """Returns how many were removed. A problem has one pin: a rule to pin stands for any."""
+        table, removed = schema.rules, 0
+        with self._database.transaction(write=True) as connection:
+            device_id = self._device_id(connection, device)
+            for rule, adding in [(rule, False) for rule in remove] + [(rule, True) for rule in add]:
+                problem_id = rule.problem and self._problem_ids(connection, {rule.problem: None})[0]
+                row = {"device_id": device_id, "problem_id": problem_id, "action": rule.action}
+                same = row if rule.action == "pin" else row | {"kernel": rule.kernel}
+                count = connection.execute(sa.delete(table).filter_by(**same)).rowcount
+                if adding:
+                    connection.execute(sa.insert(table).values(**row, kernel=rule.kernel))
+                else:
+                    removed += count
+        return removed
+
+    def _read(self, query: Any) -> Sequence[Any]:
+        with self._database.transaction() as connection:
+            return connection.execute(query).all()
+
+    def _device_id(self, connection: sa.Connection, device: Device) -> int:
+        """A description replaces the stored one; a bare name leaves it."""
+        row = {"name": device.name, "description": device.to_dict()}
+        insert = self._insert(schema.devices).values(row)
+        if device.backend:
+            connection.execute(insert.on_conflict_do_update(["name"], set_=row))
+        else:
+            connection.execute(insert.on_conflict_do_nothing())
+        return int(connection.execute(sa.select(_id_of(device.name))).scalar_one())
+
+    def _problem_ids(
+        self, connection: sa.Connection, networks: dict[Problem, str | None]
+    ) -> list[int]:
+        table = schema.problems
+        rows = [{"key": _key(problem), "network": network} for problem, network in networks.items()]
+        insert = self._insert(table)
+        first_known = sa.func.coalesce(table.c.network, insert.excluded.network)
+        connection.execute(
+            insert.on_conflict_do_update(["key"], set_={"network": first_known}), rows
+        )
+        keys = [row["key"] for row in rows]
+        query = sa.select(table.c.key, table.c.id).where(table.c.key.in_(keys))
+        ids = {row.key: row.id for row in connection.execute(query)}
+        return [ids[key] for key in keys]
+
+
+def _id_of(device: str) -> Any:
+    return sa.select(schema.devices.c.id).where(schema.devices.c.name == device).scalar_subquery()
+
+
+def _key(problem: Problem) -> str:
+    """Flags that are off are left out, so that a flag can be added without changing a key."""
+    fields = {name: value for name, value in problem.to_dict().items() if value is not False}
+    return json.dumps(fields, separators=(",", ":"))
+
+
+def _problem(key: str) -> Problem:
+    try:
+        return problem_from_dict(json.loads(key))
+    except ValueError as error:
+        raise DataError(f"cannot read a stored problem: {error}") from error
+
+
+def _chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while chunk := list(itertools.islice(iterator, size)):
+        yield chunk

@@ -1,0 +1,62 @@
+"""The tables as they are today. Every change needs a migration in migrations/versions."""
+
+import sqlalchemy as sa
+
+REVISION = "0001"
+
+metadata = sa.MetaData()
+
+devices = sa.Table(
+    "devices",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("name", sa.Text, nullable=False, unique=True),
+    sa.Column("description", sa.JSON, nullable=False),
+)
+
+problems = sa.Table(
+    "problems",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("key", sa.Text, nullable=False, unique=True),
+    sa.Column("network", sa.Text),
+)
+
+timings = sa.Table(
+    "timings",
+    metadata,
+    sa.Column("device_id", sa.ForeignKey("devices.id"), primary_key=True),
+    sa.Column("problem_id", sa.ForeignKey("problems.id"), primary_key=True),
+    sa.Column("kernel", sa.Text, primary_key=True),
+    sa.Column("version", sa.BigInteger, primary_key=True),
+    sa.Column("time_ms", sa.Double),
+    sa.Column("workspace_bytes", sa.BigInteger),
+    sa.Column("spread", sa.Double),
+    sa.Column("repeats", sa.BigInteger),
+    sa.Column("error", sa.Double),
+    sa.Column("prepare_ms", sa.Double),
+    sa.Column("failure", sa.Text),
+    sqlite_with_rowid=False,
+)
+
+# A device answers from its newest model that is active.
+models = sa.Table(
+    "models",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("device_id", sa.ForeignKey("devices.id"), nullable=False, index=True),
+    sa.Column("created", sa.DateTime(timezone=True), nullable=False),
+    sa.Column("active", sa.Boolean, nullable=False),
+    sa.Column("data", sa.LargeBinary, nullable=False),
+)
+
+# A rule pins a kernel or denies it: for one problem, or for all if it names none.
+rules = sa.Table(
+    "rules",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("device_id", sa.ForeignKey("devices.id"), nullable=False, index=True),
+    sa.Column("problem_id", sa.ForeignKey("problems.id")),
+    sa.Column("action", sa.Text, nullable=False),
+    sa.Column("kernel", sa.Text, nullable=False),
+)

@@ -1,0 +1,172 @@
+"""Reads and writes text files and CSV tables as people and spreadsheets keep them."""
+
+import bz2
+import contextlib
+import csv
+import gzip
+import itertools
+import lzma
+import math
+import os
+import re
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from ..kernels.errors import DataError
+
+MAX_LINE = 1 << 20
+_HEADER_WITHIN = 50  # Lines; a title or notes may stand above the header.
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,.' \u00a0\u202f\u2019])\d{3}(\1\d{3})*")
+_DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_FLAGS = dict.fromkeys(("1", "1.0", "true", "yes", "y"), True) | dict.fromkeys(
+    ("", "0", "0.0", "false", "no", "n"), False
+)
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """The lines of a UTF-8 file, which may be compressed as its suffix says."""
+    try:
+        with _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig") as file:
+            while line := file.readline(MAX_LINE):
+                if len(line) == MAX_LINE:
+                    raise DataError(f"cannot read {path}: a line has {MAX_LINE} characters or more")
+                yield line
+    except UnicodeDecodeError as error:
+        raise DataError(f"cannot read {path}: it is not UTF-8 text; save it as UTF-8") from error
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise DataError(f"cannot read {path}: {getattr(error, 'strerror', '') or error}") from error
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[str]]:
+    """Writes a text file, compressed as its suffix says, which appears whole or not at all."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        opener = _OPENERS.get(path.suffix.lower(), open)
+        with opener(partial, "wt", encoding="utf-8", newline="") as file:
+            yield file
+        partial.replace(path)
+    except OSError as error:
+        raise DataError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_table(file: IO[str], header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe, which `Table` removes."""
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(header)
+    for row in rows:
+        writer.writerow([f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in row])
+
+
+class Table:
+    """A CSV file whose header has the `required` columns. Iterating gives its rows' cells.
+
+    `text`, `number`, `integer` and `flag` read a column of the row that was given last.
+    """
+
+    def __init__(self, path: Path, required: Collection[str]) -> None:
+        self.path = path
+        lines = read_lines(path)
+        self._skipped, delimiter, names = self._find_header(lines, required)
+        self.columns = {name: index for index, name in enumerate(names) if name}
+        if repeated := [name for name in self.columns if names.count(name) > 1]:
+            raise DataError(f"cannot read {path}: the column {repeated[0]} appears twice")
+        self._names, self._delimiter = names, delimiter
+        self._reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        self._cells: list[str] = []
+        self._decimal_mark = "." if delimiter == "," else ""
+
+    def _find_header(
+        self, lines: Iterator[str], required: Collection[str]
+    ) -> tuple[int, str, list[str]]:
+        missing = set(required)
+        for number, line in enumerate(itertools.islice(lines, _HEADER_WITHIN), 1):
+            for delimiter in ",;\t|":
+                with contextlib.suppress(csv.Error):
+                    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+                    names = [_column_name(cell) for cell in cells]
+                    missing = min(missing, set(required) - set(names), key=len)
+                    if not missing:
+                        return number, delimiter, names
+        raise DataError(f"cannot read {self.path}: no header has {', '.join(sorted(missing))}")
+
+    def __iter__(self) -> Iterator[list[str]]:
+        width = len(self._names)
+        try:
+            for cells in self._reader:
+                self._cells = cells = [cell.strip() for cell in cells]
+                if not any(cells) or (cells[0].startswith("#") and len(cells) < width):
+                    continue
+                if (
+                    _column_name(cells[0]) == self._names[0]
+                    and [*map(_column_name, cells)] == self._names
+                ):
+                    continue  # Files that were joined repeat their header.
+                if any(cells[width:]):
+                    raise self.error(f"it has {len(cells)} cells, but the header has {width}")
+                cells += [""] * (width - len(cells))
+                yield cells
+        except csv.Error as error:
+            raise self.error(str(error)) from error
+
+    def error(self, cause: str) -> DataError:
+        line = self._skipped + self._reader.line_num
+        return DataError(f"cannot read {self.path}, line {line}: {cause}")
+
+    def text(self, column: str, required: bool = False) -> str:
+        index = self.columns.get(column)
+        cell = "" if index is None else self._cells[index]
+        if required and not cell:
+            raise self.error(f"{column} is empty")
+        return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+    def number(self, column: str) -> float | None:
+        """A file that is not comma-separated may use a decimal comma, but then throughout."""
+        if not (cell := self.text(column)):
+            return None
+        plain = re.sub(r"(?<=\d)[ '\u00a0\u202f\u2019](?=\d{3})", "", cell)
+        marks = [c for c in plain if c in ".,"]
+        if marks and self._delimiter == "," and marks[-1] == ",":
+            if _GROUPED.fullmatch(plain):
+                raise self.error(f"{column}={cell} is ambiguous: write it without a comma")
+            plain = plain.replace(".", "").replace(",", ".")
+        elif marks:
+            if self._decimal_mark not in ("", marks[-1]):
+                raise self.error(f"{column}={cell} is ambiguous: the file has both decimal marks")
+            self._decimal_mark = marks[-1]
+            plain = plain.replace("." if marks[-1] == "," else ",", "").replace(",", ".")
+        if not _DECIMAL.fullmatch(plain) or not math.isfinite(value := float(plain)):
+            raise self.error(f"{column}={cell:.40} is not a number")
+        return value
+
+    def integer(self, column: str) -> int | None:
+        cell = self.text(column)
+        if cell.isdecimal() and len(cell) < 19:
+            return int(cell)
+        if grouped := _GROUPED.fullmatch(cell):
+            mark = self._decimal_mark or ".,"
+            if grouped[1] not in mark or grouped[2] or not cell.endswith("000"):
+                cell = cell.replace(grouped[1], "")
+                if len(cell) < 19:
+                    return int(cell)
+            elif not self._decimal_mark:
+                raise self.error(f"{column}={cell} is ambiguous: write it without a separator")
+        value = self.number(column)
+        if value is not None and not (value.is_integer() and 0 <= value < 2**63):
+            raise self.error(f"{column}={cell:.40} is not a whole number, zero or more")
+        return None if value is None else int(value)
+
+    def flag(self, column: str) -> bool:
+        if (cell := self.text(column).lower()) not in _FLAGS:
+            raise self.error(f"{column}={cell:.40} is neither true nor false")
+        return _FLAGS[cell]
+
+
+def _column_name(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().lstrip("\ufeff").lower())

@@ -1,0 +1,1 @@
+"""Turns timings into a model, and judges it."""

@@ -1,0 +1,1 @@
+"""Where the problems to profile come from."""

@@ -1,0 +1,1 @@
+"""Shape suites, and the timings behind the shipped models."""
