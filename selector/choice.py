@@ -1,0 +1,74 @@
+"""The selector's answer."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+Source = Literal["pinned", "measured", "model", "heuristic"]
+
+
+class Alternative(NamedTuple):
+    kernel: str
+    predicted_ms: float | None
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The kernel to run, where that answer came from, and how far to trust it."""
+
+    kernel: str
+    source: Source
+    predicted_ms: float | None
+    """None only for a pinned kernel of which nothing else is known."""
+    alternatives: tuple[Alternative, ...]
+    """The next best kernels that the constraints allow, best first."""
+    device: str
+    confidence: float | None = None
+    """For a model's answer, the chance that the kernel is within 5% of the fastest."""
+    out_of_distribution: bool = False
+    """Whether the problem lies outside what the model was trained on."""
+    borrowed_from: str | None = None
+    """The device whose model answered, if `device` has none of its own."""
+    excluded: Mapping[str, str] | None = dataclasses.field(default=None, hash=False)
+    """On request, why each kernel that is ruled out is."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The answer as the HTTP service gives it."""
+        fields = self.__getstate__()
+        fields["alternatives"] = [other._asdict() for other in self.alternatives]
+        if self.excluded is None:
+            del fields["excluded"]
+        return fields
+
+    @classmethod
+    def from_dict(cls, answer: Mapping[str, Any]) -> "Choice":
+        """The inverse of `to_dict`. Fields that a later version added are left out."""
+        others = tuple(Alternative(o["kernel"], o["predicted_ms"]) for o in answer["alternatives"])
+        return cls(
+            **{name: answer[name] for name in _FIELDS if name in answer} | {"alternatives": others}
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _FIELDS}
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name != "alternatives":
+                raise AttributeError(f"a Choice has no attribute {name!r}")
+            self.__dict__[name] = found = self._find_alternatives()
+            return found
+
+
+_FIELDS = [field.name for field in dataclasses.fields(Choice)]
+
+
+def deferred(alternatives: Callable[[], tuple[Alternative, ...]], **fields: Any) -> Choice:
+    """A choice that finds its alternatives when they are first read.
+
+    Checking that they may run costs more than choosing does, and most callers never look.
+    """
+    choice = object.__new__(Choice)
+    choice.__dict__.update(fields, _find_alternatives=alternatives)
+    return choice
