@@ -1,7 +1,7 @@
 """What every kernel provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, MutableMapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -40,6 +40,9 @@ class Constants:
     weight: Array = None
     bias: Array = None
     activation: str | None = None
+    shared: MutableMapping[Hashable, Any] | None = None
+    """Where plans of the same weights, for other input sizes, keep their transformed forms. It
+    may hold them weakly: a runner keeps alive what it uses."""
 
 
 class Kernel(ABC, Generic[P]):
@@ -58,6 +61,11 @@ class Kernel(ABC, Generic[P]):
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}>"
+
+    def describe(self) -> dict[str, Any]:
+        """The kernel as `kernelpick kernels --json` lists it."""
+        fields = ("name", "op", "backend", "family", "version", "exact")
+        return {field: getattr(self, field) for field in fields} | {"missing": self.missing()}
 
     def missing(self) -> str | None:
         """What this installation lacks to run the kernel. Must not import that library."""

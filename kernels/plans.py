@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Hashable, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from .fields import Fields
 from .kernel import ACTIVATIONS, Array, Constants, Kernel, Runner
 from .problems import Conv2d, Matmul, Problem, Shape
 from .strides import dense_strides, has_strides, is_blas_ready
+
+Shared = MutableMapping[Hashable, Any] | None
 
 
 class Plan:
@@ -64,13 +67,15 @@ class Plan:
         self._backend.copy(copy, array)
         return copy
 
-    def _constants(self, weight: Array, bias: Any, width: int, activation: Any) -> Constants:
+    def _constants(
+        self, weight: Array, bias: Any, width: int, activation: Any, shared: Shared
+    ) -> Constants:
         if bias is not None:
             bias = self._dense(self._borrow(bias, "bias", (width,)))
         if activation is not None:
             reader = Fields(f"plan {self.problem.op}")
             activation = reader.one_of("activation", activation, ACTIVATIONS)
-        return Constants(weight, bias, activation)
+        return Constants(weight, bias, activation, shared)
 
     def _compute(self, first: Array, second: Array, out: Array) -> Array:
         """Runs straight into `out` where that is safe, and through a new array where not."""
@@ -102,13 +107,14 @@ class ConvPlan(Plan):
         weight: Any,
         bias: Any,
         activation: str | None,
+        shared: Shared = None,
     ) -> None:
         super().__init__(kernel, problem, problem.layout)
         if weight is None:
             raise OperandError("cannot plan conv2d without weight: a plan holds its weights")
         with self._backend.scope(weight):
             weight = self._dense(self._borrow(weight, "weight", problem.weight))
-            constants = self._constants(weight, bias, problem.weight[0], activation)
+            constants = self._constants(weight, bias, problem.weight[0], activation, shared)
             empty = problem.input[0] == 0
             self._run = _nothing if empty else kernel.prepare(problem, device, constants)
         strides = dense_strides(problem.input, ITEMSIZE[problem.dtype], problem.layout)
@@ -148,6 +154,7 @@ class MatmulPlan(Plan):
         weight: Any,
         bias: Any,
         activation: str | None,
+        shared: Shared = None,
     ) -> None:
         super().__init__(kernel, problem)
         if problem.constant_b != (weight is not None):
@@ -156,7 +163,7 @@ class MatmulPlan(Plan):
             self._flat = problem.batch == 1 and getattr(weight, "ndim", 2) == 2
             if weight is not None:
                 weight = self._matrices(weight, "weight", problem.k, problem.n, problem.trans_b)
-            constants = self._constants(weight, bias, problem.n, activation)
+            constants = self._constants(weight, bias, problem.n, activation, shared)
             if math.prod(problem.output) == 0:
                 self._run = _nothing
             elif problem.k == 0:
@@ -217,11 +224,16 @@ def make_plan(
     weight: Any = None,
     bias: Any = None,
     activation: str | None = None,
+    shared: Shared = None,
 ) -> Plan:
-    """Prepares a kernel that does not decline the problem."""
+    """Prepares a kernel that does not decline the problem.
+
+    Plans that are given one `shared` mapping transform their weights once. They must have the same
+    weight, bias, dtype, stride and groups, and may differ in all else.
+    """
     if isinstance(problem, Conv2d):
-        return ConvPlan(kernel, problem, device, weight, bias, activation)
-    return MatmulPlan(kernel, problem, device, weight, bias, activation)
+        return ConvPlan(kernel, problem, device, weight, bias, activation, shared)
+    return MatmulPlan(kernel, problem, device, weight, bias, activation, shared)
 
 
 def _nothing(_first: Array, _second: Array, result: Array) -> Array:

@@ -1,0 +1,195 @@
+"""Runs convolutions and products, on the kernel that the selector picks or the caller forces."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .kernels import registry
+from .kernels.backend import Backend
+from .kernels.constraints import Constraints
+from .kernels.devices import Device
+from .kernels.errors import NoKernelError, OperandError
+from .kernels.fields import Fields
+from .kernels.kernel import Array, Kernel
+from .kernels.plans import Plan, make_plan
+from .kernels.problems import Conv2d, Matmul, PaddingLike, PairLike, Problem, Shape
+from .kernels.strides import dense_strides, has_strides, is_transposed, layout_of
+from .selector.dispatch import default_selector
+
+
+def candidates(
+    problem: Problem,
+    device: str | None = None,
+    max_workspace: int | None = None,
+    max_error: float | None = None,
+    exact: bool = False,
+) -> list[str]:
+    """The names of the kernels that can run `problem` here. `device` is "cpu" or "cuda"."""
+    _check_problem("list candidates", problem)
+    constraints = Constraints(max_workspace, max_error, exact)
+    here = _backend_named(device or "cpu").device()
+    return [
+        name
+        for name, kernel in registry.kernels(here.backend, problem.op).items()
+        if not (kernel.missing() or constraints.exclusion(kernel, problem, here))
+    ]
+
+
+def plan(
+    problem: Problem,
+    weight: Any = None,
+    bias: Any = None,
+    kernel: str | None = None,
+    *,
+    activation: str | None = None,
+    device: str | None = None,
+    max_workspace: int | None = None,
+    max_error: float | None = None,
+    exact: bool = False,
+) -> Plan:
+    """Prepares `problem` for many calls, with a snapshot of `weight` and `bias`.
+
+    A product planned with a weight holds it as `b`. The plan runs where its weight or bias lies;
+    without them, on `device` ("cpu" or "cuda"), or where the forced kernel runs.
+    """
+    _check_problem("plan", problem)
+    constraints = Constraints(max_workspace, max_error, exact)
+    if isinstance(problem, Matmul) and weight is not None:
+        problem = dataclasses.replace(problem, constant_b=True)
+    constant = bias if weight is None else weight
+    if device is not None:
+        backend = _backend_named(device)
+    elif constant is None and kernel is not None:
+        backend = registry.backend(registry.kernel(kernel).backend)
+    else:
+        backend = registry.backend_of(constant)
+    with backend.scope(constant):
+        here = backend.device()
+        chosen = _kernel_for(problem, here, constraints, kernel, one_shot=False)
+        return make_plan(chosen, problem, here, weight, bias, activation)
+
+
+def conv2d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: PairLike = 1,
+    padding: PaddingLike = 0,
+    dilation: PairLike = 1,
+    groups: int = 1,
+    kernel: str | None = None,
+    *,
+    activation: str | None = None,
+    out: Any = None,
+    max_workspace: int | None = None,
+    max_error: float | None = None,
+    exact: bool = False,
+) -> Any:
+    """Convolves (N, C, H, W) images. The result has the kind, dtype and memory order of `x`.
+
+    Every call prepares the weights anew, and the choice of kernel counts that. For many calls
+    with the same weights, `plan` is faster.
+    """
+    constraints = Constraints(max_workspace, max_error, exact)
+    backend = registry.backend_of(x)
+    with backend.scope(x):
+        images, filters = backend.borrow(x, "x"), backend.borrow(weight, "weight")
+        layout = layout_of(images) if images.ndim == 4 else "nchw"
+        geometry = (stride, padding, dilation, groups)
+        problem = Conv2d(images.shape, filters.shape, *geometry, backend.dtype(images), layout)
+        here = backend.device()
+        chosen = _kernel_for(problem, here, constraints, kernel, one_shot=True)
+        return make_plan(chosen, problem, here, weight, bias, activation)(x, out)
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    out: Any = None,
+    kernel: str | None = None,
+    *,
+    max_workspace: int | None = None,
+    max_error: float | None = None,
+    exact: bool = False,
+) -> Any:
+    """The matrix product, with the shapes and broadcasting of `numpy.matmul`."""
+    constraints = Constraints(max_workspace, max_error, exact)
+    backend = registry.backend_of(a)
+    with backend.scope(a):
+        left, right = backend.borrow(a, "a"), backend.borrow(b, "b")
+        shape, left, right = _as_stacks(backend, left, right, fold=kernel is None)
+        (batch, m, k), n, dtype = left.shape, right.shape[2], backend.dtype(left)
+        problem = Matmul(m, n, k, batch, is_transposed(left), is_transposed(right), dtype)
+        here = backend.device()
+        chosen = _kernel_for(problem, here, constraints, kernel, one_shot=True)
+        run = make_plan(chosen, problem, here)
+        if out is None:
+            return backend.lend(run(left, right).reshape(shape), a)
+        target = backend.borrow(out, "out")
+        if (target.shape, backend.dtype(target)) != (shape, dtype) or not backend.writable(target):
+            raise OperandError(
+                f"cannot run matmul: out is {backend.dtype(target)} of shape {target.shape}, "
+                f"but must be writable {dtype} of shape {shape}"
+            )
+        if has_strides(target, dense_strides(shape, target.itemsize)):
+            run(left, right, target.reshape(problem.output))
+        else:
+            backend.copy(target, run(left, right).reshape(shape))
+        return out
+
+
+def _as_stacks(backend: Backend, a: Array, b: Array, fold: bool) -> tuple[Shape, Array, Array]:
+    """The result's shape, and both operands with three axes. With `fold`, a batch that shares `b`
+    becomes one tall product, where that takes no copy."""
+
+    def reject(rule: str) -> OperandError:
+        return OperandError(f"cannot multiply shapes {a.shape} and {b.shape}: {rule}")
+
+    if a.ndim == 0 or b.ndim == 0:
+        raise reject("each operand needs at least one axis")
+    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    (m, k), (depth, n) = left.shape[-2:], right.shape[-2:]
+    if k != depth:
+        raise reject(f"a has {k} columns, but b has {depth} rows")
+    stack: Shape = left.shape[:-2]
+    if stack != right.shape[:-2]:
+        try:
+            stack = np.broadcast_shapes(stack, right.shape[:-2])
+        except ValueError:
+            raise reject("their leading axes do not broadcast") from None
+    shape = (*stack, *[m] * (a.ndim > 1), *[n] * (b.ndim > 1))
+    shared = stack and math.prod(right.shape[:-2]) == 1
+    if fold and shared and has_strides(left, dense_strides(left.shape, left.itemsize)):
+        return shape, left.reshape(1, math.prod(stack) * m, k), right.reshape(1, k, n)
+    return shape, _stacked(backend, left, stack), _stacked(backend, right, stack)
+
+
+def _stacked(backend: Backend, matrices: Array, stack: Sequence[int]) -> Array:
+    size = matrices.shape[-2:]
+    if matrices.shape[:-2] != stack:
+        matrices = backend.broadcast(matrices, (*stack, *size))
+    return matrices.reshape(math.prod(stack), *size)
+
+
+def _kernel_for(
+    problem: Problem, device: Device, constraints: Constraints, name: str | None, one_shot: bool
+) -> Kernel[Any]:
+    if name is None:
+        choice = default_selector().select(problem, device, constraints, one_shot=one_shot)
+        return registry.kernel(choice.kernel)
+    kernel = registry.kernel(name)
+    if reason := kernel.missing() or constraints.exclusion(kernel, problem, device):
+        raise NoKernelError(f"cannot run {problem.op} with kernel={name}: {reason}")
+    return kernel
+
+
+def _backend_named(device: object) -> Backend:
+    return registry.backend(Fields("run").one_of("device", device, registry.BACKENDS))
+
+
+def _check_problem(action: str, problem: object) -> None:
+    if not isinstance(problem, Conv2d | Matmul):
+        Fields(action).reject("problem", problem, "problem must be a Conv2d or a Matmul")

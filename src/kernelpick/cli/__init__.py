@@ -1,0 +1,43 @@
+"""The `kernelpick` command. Each module here that defines `app` adds its commands."""
+
+import importlib
+import pkgutil
+import sys
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from ..kernels.errors import KernelpickError
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"kernelpick {__version__}")
+        raise typer.Exit
+
+
+def command() -> typer.Typer:
+    root = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+    @root.callback()
+    def options(
+        version: Annotated[
+            bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+        ] = False,
+    ) -> None:
+        """Picks the fastest convolution or matrix-product kernel for any shape, and runs it."""
+
+    for module in pkgutil.iter_modules(__path__):
+        if not module.name.startswith("_"):
+            app = getattr(importlib.import_module(f"{__name__}.{module.name}"), "app", None)
+            if isinstance(app, typer.Typer):
+                root.add_typer(app)
+    return root
+
+
+def main() -> None:
+    try:
+        command()(prog_name="kernelpick")
+    except KernelpickError as error:
+        sys.exit(f"kernelpick: {error}")
