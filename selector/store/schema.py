@@ -12,6 +12,8 @@ devices = sa.Table(
     sa.Column("id", sa.Integer, primary_key=True),
     sa.Column("name", sa.Text, nullable=False, unique=True),
     sa.Column("description", sa.JSON, nullable=False),
+    # Counts the writes that may alter the device's answers. Services poll it.
+    sa.Column("changes", sa.BigInteger, nullable=False, server_default="0"),
 )
 
 problems = sa.Table(
@@ -59,4 +61,24 @@ rules = sa.Table(
     sa.Column("problem_id", sa.ForeignKey("problems.id")),
     sa.Column("action", sa.Text, nullable=False),
     sa.Column("kernel", sa.Text, nullable=False),
+)
+
+# The problems that services were asked about most often, and most lately. It is kept short.
+demand = sa.Table(
+    "demand",
+    metadata,
+    sa.Column("device", sa.Text, primary_key=True),
+    sa.Column("problem", sa.Text, primary_key=True),
+    sa.Column("requests", sa.BigInteger, nullable=False),
+    sa.Column("last_asked", sa.DateTime(timezone=True), nullable=False),
+)
+
+# Weights that were uploaded to a service: an .npz file, named by a hash of its arrays.
+weights = sa.Table(
+    "weights",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("created", sa.DateTime(timezone=True), nullable=False),
+    sa.Column("size", sa.BigInteger, nullable=False),
+    sa.Column("data", sa.LargeBinary, nullable=False),
 )

@@ -1,4 +1,4 @@
-"""Devices, problems, timings, models and rules."""
+"""Devices, problems, timings, models, rules, demand and weights."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -13,6 +13,7 @@ def upgrade() -> None:
         sa.Column("id", sa.Integer, primary_key=True),
         sa.Column("name", sa.Text, nullable=False, unique=True),
         sa.Column("description", sa.JSON, nullable=False),
+        sa.Column("changes", sa.BigInteger, nullable=False, server_default="0"),
     )
     op.create_table(
         "problems",
@@ -50,4 +51,18 @@ def upgrade() -> None:
         sa.Column("problem_id", sa.Integer, sa.ForeignKey("problems.id")),
         sa.Column("action", sa.Text, nullable=False),
         sa.Column("kernel", sa.Text, nullable=False),
+    )
+    op.create_table(
+        "demand",
+        sa.Column("device", sa.Text, primary_key=True),
+        sa.Column("problem", sa.Text, primary_key=True),
+        sa.Column("requests", sa.BigInteger, nullable=False),
+        sa.Column("last_asked", sa.DateTime(timezone=True), nullable=False),
+    )
+    op.create_table(
+        "weights",
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("created", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("size", sa.BigInteger, nullable=False),
+        sa.Column("data", sa.LargeBinary, nullable=False),
     )
