@@ -1,0 +1,81 @@
+"""Reads a workload from a file of any known kind."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from ...kernels.errors import DataError
+from ..tables import read_lines
+from .exported import read_exported
+from .listings import read_csv, read_json
+from .miopen import read_driver_line
+from .onednn import BenchdnnReader, read_verbose
+from .onnx_graph import read_onnx
+from .tunableop import read_tunable_row
+from .workload import Workload
+
+_HEAD = 50  # Lines that decide a text file's kind.
+_MOST_NAMED = 5  # Damaged lines that are each given a reason of their own.
+_CSV_HEADER = re.compile(r"(^|[,;\t|])[\s\"\ufeff]*op[\s\"]*([,;\t|]|$)", re.IGNORECASE)
+_JSON = re.compile(r"\s*(\[\s*\]\s*$|\[?\s*\{.*\"op\"\s*:)", re.DOTALL)
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+
+
+def read_workload(
+    path: str | os.PathLike[str], *, sizes: Mapping[str, int] | None = None
+) -> Workload:
+    """The convolutions and products in a model, a log or a list of problems.
+
+    `.onnx` and `.pt2` files are known by their names, and text by its content. `sizes` gives the
+    symbolic sizes of an ONNX model's inputs, such as `{"batch": 8}`.
+    """
+    path = Path(path)
+    suffix = path.suffix.lower()
+    if suffix == ".onnx":
+        return read_onnx(path, sizes or {})
+    if suffix == ".pt2":
+        return read_exported(path)
+    if suffix in (".pt", ".pth", ".safetensors"):
+        raise DataError(
+            f"cannot read {path}: save the model with torch.export.save, as a .pt2 file"
+        )
+    rest = read_lines(path)
+    head = list(itertools.islice(rest, _HEAD))
+    lines = itertools.chain(head, rest)
+    if suffix == ".json" or _JSON.match("".join(head)):
+        return read_json(path, lines)
+    if any(_CSV_HEADER.search(line) for line in head if "_verbose" not in line):
+        return read_csv(path)
+    return _read_log(path, lines)
+
+
+def _read_log(path: Path, lines: Iterable[str]) -> Workload:
+    """One log may hold the lines of several libraries, among any others."""
+    workload, damaged = Workload(), list[str]()
+    readers = (read_verbose, read_driver_line, read_tunable_row, BenchdnnReader())
+    for number, line in enumerate(lines, 1):
+        if not line.isascii() or "\x1b" in line:
+            line = _COLOUR.sub("", line).replace("\ufeff", "")
+        try:
+            for read in readers:
+                if entries := read(line):
+                    for entry, count in entries:
+                        workload.add(entry, count)
+                    break
+        except ValueError as error:
+            if len(damaged) < _MOST_NAMED:
+                damaged.append(f"line {number}: {error}")
+            else:
+                workload.add("further damaged lines")
+    if damaged and not workload.counts:
+        raise DataError(f"cannot read {path}, {damaged[0]}")
+    workload.skipped.update(f"damaged {cause}" for cause in damaged)
+    if not workload.counts and not workload.skipped:
+        raise DataError(
+            f"cannot read {path}: it names no convolution or product. A workload is an .onnx or "
+            ".pt2 model, or UTF-8 text: JSON, a CSV with an op column, a oneDNN verbose log, "
+            "benchdnn descriptors, MIOpenDriver lines or a TunableOp CSV"
+        )
+    return workload

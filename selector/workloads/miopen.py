@@ -1,0 +1,89 @@
+"""MIOpenDriver command lines, as MIOPEN_ENABLE_LOGGING_CMD=1 prints them."""
+
+import functools
+import re
+
+from .operations import BACKWARD, THREE_D, TRANSPOSED, convolution
+from .workload import Entry
+
+_COMMAND = re.compile(r"MIOpenDriver(?:\.exe)?\s+(conv|gemm|rnn|CBAInfer)(\w*)(.*)")
+_FLAG = re.compile(r"(?<!\S)(--\w+|-[^\s\d-])(?:[\s=]+(-?\w+)(?![\w.]))?")
+_SHORT = {
+    "-n": "batchsize",
+    "-c": "in_channels",
+    "-H": "in_h",
+    "-W": "in_w",
+    "-k": "out_channels",
+    "-y": "fil_h",
+    "-x": "fil_w",
+    "-p": "pad_h",
+    "-q": "pad_w",
+    "-u": "conv_stride_h",
+    "-v": "conv_stride_w",
+    "-l": "dilation_h",
+    "-j": "dilation_w",
+    "-g": "group_count",
+    "-F": "forw",
+    "-m": "mode",
+    "-z": "pad_mode",
+    "-I": "in_layout",
+    "-O": "out_layout",
+    "-_": "spatial_dim",
+}
+_FORWARD, _ALL_DIRECTIONS = 1, 7
+
+
+def read_driver_line(line: str) -> list[tuple[Entry, int]]:
+    if not (found := _COMMAND.search(line)):
+        return []
+    if found[1] != "conv":
+        return [(f"MIOpenDriver {found[1]}", 1)]
+    return _passes(found[2] or "float32", found[3].partition("#")[0])
+
+
+@functools.lru_cache(4096)
+def _passes(dtype: str, arguments: str) -> list[tuple[Entry, int]]:
+    flags = {_SHORT.get(flag, flag[2:]): value for flag, value in _FLAG.findall(arguments)}
+    directions = _number(flags, "forw", 0) or _ALL_DIRECTIONS
+    passes: list[tuple[Entry, int]] = [(BACKWARD, (directions & ~_FORWARD).bit_count())]
+    if directions & _FORWARD:
+        passes.append((_forward(flags, dtype), 1))
+    return passes
+
+
+def _number(flags: dict[str, str], name: str, default: int | None = None) -> int:
+    """The driver has defaults for the sizes too, but a line that lacks one was likelier cut."""
+    if name not in flags and default is not None:
+        return default
+    if not flags.get(name, "").isdecimal():
+        raise ValueError(f"MIOpenDriver needs a whole number for --{name}")
+    return int(flags[name])
+
+
+def _forward(flags: dict[str, str], dtype: str) -> Entry:
+    def pair(prefix: str, default: int | None = None) -> list[int]:
+        return [_number(flags, f"{prefix}_{axis}", default) for axis in "hw"]
+
+    if _number(flags, "spatial_dim", 2) != 2:
+        return THREE_D
+    if flags.get("mode") == "trans":
+        return TRANSPOSED
+    image, taps, padding = pair("in"), pair("fil"), pair("pad", 0)
+    stride, dilation = pair("conv_stride", 1), pair("dilation", 1)
+    # The driver heeds a padding mode only without dilation, and its `same` is even, rounded down.
+    if flags.get("pad_mode") in ("same", "valid") and [1, 1] in (dilation, taps) and all(stride):
+        padding = [
+            max(0, r - (size % step or step)) // 2 if flags["pad_mode"] == "same" else 0
+            for size, r, step in zip(image, taps, stride, strict=True)
+        ]
+    channels, groups = _number(flags, "in_channels"), max(1, _number(flags, "group_count", 1))
+    return convolution(
+        (_number(flags, "batchsize", 100), channels, *image),
+        (_number(flags, "out_channels"), max(1, channels // groups), *taps),
+        stride,
+        [(side, side) for side in padding],
+        dilation,
+        groups,
+        dtype,
+        "nhwc" if flags.get("in_layout", flags.get("out_layout")) == "NHWC" else "nchw",
+    )
