@@ -1,0 +1,36 @@
+"""How a service's processes keep out of each other's way, through one file."""
+
+import contextlib
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+FOLDER_VARIABLE = "_KERNELPICK_RUNTIME"
+
+
+class Activity:
+    def __init__(self, folder: Path | None = None) -> None:
+        folder = folder or Path(os.environ[FOLDER_VARIABLE])
+        self._file = os.open(folder / "activity", os.O_RDWR | os.O_CREAT)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """A kernel uses every core, so the kernels of all workers take turns."""
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            os.pwrite(self._file, time.monotonic_ns().to_bytes(8), 0)
+            fcntl.flock(self._file, fcntl.LOCK_UN)
+
+    def idle_s(self) -> float:
+        """For how long no kernel has run."""
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return 0.0
+        last = int.from_bytes(os.pread(self._file, 8, 0))
+        fcntl.flock(self._file, fcntl.LOCK_UN)
+        return (time.monotonic_ns() - last) / 1e9

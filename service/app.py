@@ -1,0 +1,53 @@
+"""Puts one worker's application together."""
+
+import functools
+import sys
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from .. import __version__
+from . import logs, openapi
+from .gate import Gate, respond
+from .refusals import Refusal, reply_to
+from .routes import operate, protocol, select
+from .settings import Settings
+from .state import State
+
+_SWITCH_INTERVAL_S = 0.0005  # The longest that a reload, in its thread, holds up the event loop.
+
+
+async def _unrouted(request: Request, error: Any) -> Response:
+    message = f"cannot {request.method} {request.scope['path']!r:.100}: {error.detail.lower()}"
+    response = respond(reply_to(Refusal(error.status_code, message)))
+    response.headers.update(error.headers or {})
+    return response
+
+
+async def _invalid(request: Request, error: Any) -> Response:
+    first = error.errors()[0]
+    field = str(first["loc"][-1])
+    return respond(reply_to(Refusal(422, f"cannot read {field}: {first['msg']}", field)))
+
+
+def create_app() -> FastAPI:
+    settings = Settings.from_environment()
+    logs.configure(settings)
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    state = State(settings)
+    app = FastAPI(
+        title="kernelpick",
+        version=__version__,
+        lifespan=state.running,
+        docs_url=None,  # Both pages would load scripts from the internet.
+        redoc_url=None,
+        exception_handlers={HTTPException: _unrouted, RequestValidationError: _invalid},
+    )
+    app.state.service = state
+    for routes in (select, protocol, operate):
+        app.include_router(routes.router)
+    app.add_middleware(Gate, settings=settings, selects=select.SELECTS)
+    app.openapi = functools.cache(lambda: openapi.document(app))  # type: ignore[method-assign]
+    return app

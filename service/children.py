@@ -1,0 +1,43 @@
+"""Child processes for heavy work. They yield the cores to selects, and end with their parent."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+
+from . import logs
+from .settings import Settings
+
+_NICENESS = 10
+
+
+def spawn(module: str, descriptors: Sequence[int] = ()) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-P", "-m", f"{__package__}.{module}", *map(str, descriptors)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    child = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=descriptors, env=environment)
+    # Linux sets this for one thread, so it is done now, before the child starts any.
+    os.setpriority(os.PRIO_PROCESS, child.pid, os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS)
+    return child
+
+
+def stop(child: subprocess.Popen[bytes]) -> int:
+    with child:
+        child.kill()
+    return child.returncode
+
+
+def become_child() -> Settings:
+    """A signal to the whole group is for the parent, which needs its children while it drains."""
+
+    def exit_with_parent() -> None:
+        os.read(0, 1)
+        os._exit(0)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    settings = Settings.from_environment()
+    logs.configure(settings)
+    return settings

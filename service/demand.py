@@ -1,0 +1,57 @@
+"""Counts the problems that are asked about, in bounded memory."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from ..kernels.problems import Problem
+from ..selector.store.demand import add_demand
+from ..selector.store.engine import Database
+
+CAPACITY = 8192
+_SAVED_AT_ONCE = 256
+
+
+@dataclass(eq=False, slots=True)
+class Answer:
+    """It hashes by identity, so counting it costs a request next to nothing."""
+
+    device: str
+    problem: Problem
+    source: str
+    body: bytes = b""
+
+
+class Tally:
+    """Requests add to it on the event loop, and other threads save it."""
+
+    def __init__(self) -> None:
+        self._recent: Counter[Answer] = Counter()
+        self._unsaved: Counter[tuple[str, Problem]] = Counter()
+        self._saving = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._recent) + len(self._unsaved)
+
+    def add(self, answers: Iterable[Answer]) -> None:
+        self._recent.update(answers)
+        if len(self._recent) > CAPACITY:
+            self._recent = Counter(dict(self._recent.most_common(CAPACITY // 2)))
+
+    def take(self) -> Counter[Answer]:
+        """To be called on the event loop, for `save`."""
+        recent, self._recent = self._recent, Counter()
+        return recent
+
+    def save(self, recent: Counter[Answer], database: Callable[[], Database] | None) -> None:
+        """Writes the largest counts. The rest wait and grow, or give way to larger ones."""
+        with self._saving:
+            for answer, count in recent.items():
+                self._unsaved[answer.device, answer.problem] += count
+            if len(self._unsaved) > CAPACITY:
+                self._unsaved = Counter(dict(self._unsaved.most_common(CAPACITY // 2)))
+            if database and (largest := dict(self._unsaved.most_common(_SAVED_AT_ONCE))):
+                add_demand(database(), largest)
+                for key in largest:
+                    del self._unsaved[key]

@@ -1,0 +1,126 @@
+"""What every request passes through: access, errors, metrics and the log."""
+
+import asyncio
+import hashlib
+import logging
+import time
+import urllib.parse
+from collections.abc import Awaitable, Callable, Mapping
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..kernels.errors import KernelpickError
+from ..selector.store.engine import DatabaseError
+from . import metrics
+from .logs import event
+from .refusals import Refusal, Reply, reply_to
+from .settings import Settings, is_loopback
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+# Probes and the page's own files hold no data, and their callers have no key.
+OPEN = {"/", "/page.css", "/page.js", "/openapi.json", "/v2/health/live", "/v2/health/ready"}
+_READS = ("GET", "HEAD")
+
+
+class Gate:
+    """A select key may read, and may POST to the `selects`. Those are also called directly:
+    routing and FastAPI's injection would cost more than the answer does.
+    """
+
+    def __init__(self, app: ASGIApp, settings: Settings, selects: Mapping[str, Endpoint]) -> None:
+        self._app, self._settings, self._selects = app, settings, selects
+        self._may_write = {_digest(key.encode()): False for key in settings.select_key}
+        self._may_write |= {_digest(key.encode()): True for key in settings.api_key}
+        self._log_from = 0 if settings.log_level == "debug" else 400
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        start, status, cause = time.perf_counter(), 0, None
+
+        def noting(message: Message) -> Awaitable[None]:
+            nonlocal status
+            status = status or message["status"]
+            return send(message)
+
+        method, path = scope["method"], scope["path"]
+        select = self._selects.get(path) if method == "POST" else None
+        try:
+            self._admit(scope, writes=not select and method not in _READS)
+            app = await select(Request(scope, receive)) if select else self._app
+            await app(scope, receive, noting)
+        except ClientDisconnect:
+            status = 499
+        except Exception as error:
+            cause = str(error)
+            if not isinstance(error, KernelpickError):
+                event("request failed", logging.ERROR, method=method, path=path)
+                error = Refusal(500, "the service failed; its log has the cause")
+            elif isinstance(error, DatabaseError):
+                event("database failed", logging.WARNING, cause=cause)
+            if not status:
+                await respond(reply_to(error))(scope, receive, noting)
+        seconds = time.perf_counter() - start
+        route = path if select else getattr(scope.get("route"), "path", "other")
+        count, histogram = metrics.request(route, status)
+        count.inc()
+        histogram.observe(seconds)
+        if status >= self._log_from:
+            timing = {"status": status, "ms": round(seconds * 1e3, 3)}
+            event("request", logging.INFO, method=method, path=path[:200], **timing, error=cause)
+        return None
+
+    def _admit(self, scope: Scope, writes: bool) -> None:
+        headers = dict(scope["headers"])
+        if not self._may_write:
+            # Any web page can make its visitor's browser call a service on loopback.
+            origin = headers.get(b"origin")
+            if origin and not self._settings.no_auth and not _is_local(origin):
+                raise Refusal(403, "a service without keys answers only pages on loopback")
+        elif writes or scope["path"] not in OPEN:
+            scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+            key = token if scheme.lower() == b"bearer" else headers.get(b"x-api-key", b"")
+            may_write = self._may_write.get(_digest(key.strip()))
+            if may_write is None:
+                raise Refusal(401, "this service needs a key: send `Authorization: Bearer KEY`")
+            if writes and not may_write:
+                raise Refusal(403, "this key only selects and reads: it cannot write or run")
+
+
+def respond(reply: Reply) -> Response:
+    return Response(reply.body, reply.status, dict(reply.headers))
+
+
+async def read_body(request: Request, most: int, timeout_s: float) -> list[bytes]:
+    """The body in pieces. One that announces more than `most` bytes is refused unread."""
+    size = int(dict(request.scope["headers"]).get(b"content-length", 0))
+    pieces, read = [], 0
+    deadline = time.monotonic() + timeout_s
+    while max(size, read) <= most:
+        try:
+            async with asyncio.timeout(deadline - time.monotonic()):
+                message = await request.receive()
+        except TimeoutError:
+            raise Refusal(408, f"the body did not arrive within {timeout_s:g} s") from None
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        pieces.append(message.get("body", b""))
+        read += len(pieces[-1])
+        if read <= most and not message.get("more_body"):
+            return pieces
+    raise Refusal(413, f"cannot read a body of over {most:,} bytes, which is this route's limit")
+
+
+def _digest(key: bytes) -> bytes:
+    """Keys are looked up by their hashes, so that the time taken tells nothing of a key."""
+    return hashlib.sha256(key).digest()
+
+
+def _is_local(origin: bytes) -> bool:
+    try:
+        return is_loopback(urllib.parse.urlsplit(origin.decode("latin-1")).hostname)
+    except ValueError:
+        return False

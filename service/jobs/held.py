@@ -1,0 +1,47 @@
+"""Uploaded weights, and the plans made from them, kept at hand within a budget."""
+
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, field
+
+from ...kernels.plans import Plan
+from ...selector.store.weights import Arrays
+
+_PLANS_EACH = 8
+_LEAST_COST = 1 << 16
+
+
+@dataclass
+class Held:
+    arrays: Arrays
+    plans: dict[Hashable, Plan] = field(default_factory=dict)
+
+    def plan(self, key: Hashable, make: Callable[[], Plan]) -> Plan:
+        plan = self.plans[key] = self.plans.pop(key) if key in self.plans else make()
+        if len(self.plans) > _PLANS_EACH:
+            del self.plans[next(iter(self.plans))]
+        return plan
+
+    def cost(self) -> int:
+        """A plan is charged one copy of the weights, though a transformed one may be larger."""
+        size = max(_LEAST_COST, sum(array.nbytes for array in self.arrays.values()))
+        return size * (1 + len(self.plans))
+
+
+class Shelf:
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
+        self._held: dict[str, Held] = {}
+
+    def get(self, key: str, load: Callable[[], Arrays]) -> Held:
+        held = self._held[key] = self._held.pop(key) if key in self._held else Held(load())
+        return held
+
+    def trim(self) -> None:
+        """Drops those that were used longest ago, but never the last."""
+        total = sum(held.cost() for held in self._held.values())
+        while total > self._budget and len(self._held) > 1:
+            total -= self._held.pop(next(iter(self._held))).cost()
+
+    def keep_only(self, keys: Collection[str]) -> None:
+        for key in [key for key in self._held if key not in keys]:
+            del self._held[key]

@@ -1,0 +1,200 @@
+"""Runs the kernel that an inference request asks for."""
+
+import contextlib
+import functools
+import json
+import math
+import threading
+import time
+from typing import Any
+
+import numpy as np
+
+from ...kernels import dtypes, registry
+from ...kernels.constraints import Constraints
+from ...kernels.devices import Device
+from ...kernels.errors import DataError, NoKernelError
+from ...kernels.fields import Fields
+from ...kernels.kernel import Kernel
+from ...kernels.plans import Plan, make_plan
+from ...kernels.problems import Problem
+from ...selector.store import weights
+from ...selector.store.weights import Arrays
+from ..activity import Activity
+from ..catalog import Catalog
+from ..messages import Conv2dParameters, Conv2dRequest, MatmulParameters, MatmulRequest, Tensors
+from ..refusals import Refusal, Reply, check_limit
+from ..settings import Settings
+from . import operations
+from .frames import Job, Ran
+from .held import Held, Shelf
+from .operations import Operation, Values
+from .tensors import JSON_BYTES, bounding_bytes, read_request, write_response
+
+_READER = Fields("run")
+
+
+class Inference:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._activity = Activity()
+        self._shelf = Shelf(settings.max_weights_bytes)
+        self._stored: list[dict[str, int]] = []
+        """The latest listing of the stored weights, until the shelf has been held against it."""
+
+    @functools.cached_property
+    def _catalog(self) -> Catalog:
+        catalog = Catalog(self._settings, every_device=False)
+        catalog.refresh()
+        threading.Thread(target=self._watch, args=[catalog], daemon=True).start()
+        return catalog
+
+    def _watch(self, catalog: Catalog) -> None:
+        while True:
+            time.sleep(catalog.pause_s())
+            if catalog.refresh():
+                with contextlib.suppress(DataError):
+                    self._stored[:] = [weights.weight_sizes(catalog.database())]
+
+    def infer(self, job: Job, body: bytes) -> tuple[Reply, Ran]:
+        op = job.arguments["op"]
+        kind = Conv2dRequest if op == "conv2d" else MatmulRequest
+        request, tensors = read_request(job, body, kind, self._settings)
+        given = request.parameters or (Conv2dParameters if op == "conv2d" else MatmulParameters)()
+        held = Held({}) if given.weights is None else self._held(given.weights)
+        if both := sorted(tensors.keys() & held.arrays.keys()):
+            raise Refusal(422, f"cannot run with input {both[0]}: the weights have it", both[0])
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        shapes |= {name: array.shape for name, array in held.arrays.items()}
+        dtype = _common_dtype(
+            {name: tensor.dtype for name, tensor in tensors.items()}
+            | {name: dtypes.NAMES[array.dtype] for name, array in held.arrays.items()}
+        )
+        if isinstance(given, Conv2dParameters):
+            operation = operations.conv2d(shapes, dtype, given)
+        else:
+            operation = operations.matmul(shapes, dtype, "b" in held.arrays, given.kernel is None)
+        binary = _wants_binary(request, given)
+        self._check_limits(operation, binary)
+        name = _READER.one_of("device", given.device or self._settings.device, registry.BACKENDS)
+        device = registry.backend(name).device()
+        kernel, source = self._choose(operation.problem, device, given)
+        arrays = {name: tensor.array() for name, tensor in tensors.items()} | dict(held.arrays)
+        if "bias" in tensors:
+            held = Held(held.arrays)  # A plan holds its bias, so this one serves no other request.
+        y = self._run(operation, arrays, held, kernel, device, given.activation)
+        self._shelf.trim()
+        told = {"kernel": kernel.name, "source": source or "forced", "device": device.name}
+        head = {"model_name": op, "id": request.id or "", "parameters": told}
+        ran = Ran(device.name, operation.problem, kernel.name, source)
+        return write_response(head, y, binary), ran
+
+    def add_weights(self, job: Job, body: bytes) -> tuple[Reply, None]:
+        _, tensors = read_request(job, body, Tensors, self._settings)
+        if tensors.keys() - {"bias"} not in ({"weight"}, {"b"}):
+            rule = "the inputs are weight (for conv2d) or b (for matmul) and, optionally, bias"
+            raise Refusal(422, f"cannot store {', '.join(tensors) or 'nothing'}: {rule}", "inputs")
+        _common_dtype({name: tensor.dtype for name, tensor in tensors.items()})
+        arrays = {name: tensor.array() for name, tensor in tensors.items()}
+
+        def check_total(total: int) -> None:
+            what = "the stored weights would take {} bytes"
+            check_limit(self._settings, "max_weights_bytes", total, what, 413)
+
+        key = weights.add_weights(self._catalog.database(), arrays, check_total)
+        return Reply(json.dumps({"id": key}).encode()), None
+
+    def remove_weights(self, job: Job, body: bytes) -> tuple[Reply, None]:
+        database, key = self._catalog.database(), job.arguments["id"]
+        if not key.isalnum() or not weights.remove_weights(database, key):
+            raise _no_weights(key)
+        self._shelf.keep_only(weights.weight_sizes(database))
+        return Reply(json.dumps({"id": key}).encode()), None
+
+    def _held(self, key: str) -> Held:
+        def load() -> Arrays:
+            database = self._catalog.database()
+            if not key.isalnum() or not (arrays := weights.load_weights(database, key)):
+                raise _no_weights(key)
+            self._stored.clear()
+            return arrays
+
+        if self._stored:
+            self._shelf.keep_only(self._stored.pop())
+        self._shelf.trim()
+        return self._shelf.get(key, load)
+
+    def _check_limits(self, operation: Operation, binary: bool) -> None:
+        settings, problem = self._settings, operation.problem
+        itemsize = dtypes.ITEMSIZE[problem.dtype]
+        size = bounding_bytes(problem.output, itemsize if binary else JSON_BYTES)
+        what = f"output y would take {{}} bytes {'in binary' if binary else 'as JSON'}"
+        check_limit(settings, "max_output_bytes", size, what, 413, "y")
+        for name, shape in operation.copies.items():
+            size, what = bounding_bytes(shape, itemsize), f"{name} would broadcast to {{}} bytes"
+            check_limit(settings, "max_tensor_bytes", size, what, 413, name)
+        check_limit(settings, "max_flops", problem.flops, "the run would take {} operations")
+
+    def _choose(
+        self, problem: Problem, device: Device, given: MatmulParameters
+    ) -> tuple[Kernel[Any], str | None]:
+        asked = math.inf if given.max_workspace is None else given.max_workspace
+        workspace = int(min(asked, self._settings.max_tensor_bytes))
+        constraints = Constraints(workspace, given.max_error, given.exact)
+        if given.kernel is None:
+            selector = self._catalog.selector
+            choice = selector.select(problem, device, constraints, one_shot=given.weights is None)
+            return registry.kernel(choice.kernel), choice.source
+        kernel = registry.kernel(given.kernel)
+        if reason := kernel.missing() or constraints.exclusion(kernel, problem, device):
+            raise NoKernelError(f"cannot run {problem.op} with kernel={kernel.name}: {reason}")
+        return kernel, None
+
+    def _run(
+        self,
+        operation: Operation,
+        arrays: dict[str, Values],
+        held: Held,
+        kernel: Kernel[Any],
+        device: Device,
+        activation: str | None,
+    ) -> Values:
+        backend = registry.backend(device.backend)
+
+        def placed(array: Values | None) -> Any:
+            if array is None or device.backend == "cpu":
+                return array
+            return backend.upload(np.require(array, requirements=["A", "W"]))
+
+        def make() -> Plan:
+            weight = operation.weight and operation.weight[1](arrays[operation.weight[0]])
+            constants = placed(weight), placed(arrays.get("bias"))
+            return make_plan(kernel, operation.problem, device, *constants, activation)
+
+        with self._activity.working():
+            plan = held.plan((operation.problem, operation.stack, kernel.name, activation), make)
+            operands = [placed(arrange(arrays[n])) for n, arrange in operation.operands.items()]
+            return operation.result(backend.download(plan(*operands)))
+
+
+def _common_dtype(by_input: dict[str, str]) -> str:
+    first, dtype = next(iter(by_input.items()), ("", "float32"))
+    for name, other in by_input.items():
+        if other != dtype:
+            raise Refusal(
+                422, f"cannot use {name}, which is {other}, with {first} in {dtype}", name
+            )
+    return dtype
+
+
+def _wants_binary(request: MatmulRequest, given: MatmulParameters) -> bool:
+    for output in request.outputs or ():
+        if output.name != "y":
+            raise Refusal(422, f"cannot return {output.name}: the only output is y", "outputs")
+        if output.parameters and output.parameters.binary_data is not None:
+            return output.parameters.binary_data
+    return given.binary_data_output
+
+
+def _no_weights(key: str) -> Refusal:
+    return Refusal(404, f"there are no weights with the id {key!r:.60}", "weights")

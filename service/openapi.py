@@ -1,0 +1,102 @@
+"""The OpenAPI document. Routes read their own bodies, so FastAPI is told of them here."""
+
+import dataclasses
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+
+from ..kernels.dtypes import STORAGE
+from ..kernels.problems import LAYOUTS, OPS
+from ..selector.choice import Choice
+from . import messages
+from .jobs.tensors import DTYPES
+
+Schema = dict[str, Any]
+
+_BODIES = (
+    messages.SelectRequest,
+    messages.BatchRequest,
+    messages.Conv2dRequest,
+    messages.MatmulRequest,
+    messages.Tensors,
+)
+_REFERENCE = "#/components/schemas/{name}"
+_SIZE: Schema = {"type": "integer", "minimum": 0, "maximum": 2**31 - 1}
+
+
+def _named(name: str) -> Schema:
+    return {"$ref": _REFERENCE.format(name=name)}
+
+
+def _array(items: Schema, length: int | None = None) -> Schema:
+    return {"type": "array", "items": items} | (
+        {"minItems": length, "maxItems": length} if length else {}
+    )
+
+
+def _object(**properties: Schema) -> Schema:
+    return {"type": "object", "properties": properties}
+
+
+def _typed(*names: str) -> Schema:
+    return {"type": names[0] if len(names) == 1 else list(names)}
+
+
+def _problem(op: str) -> Schema:
+    pair = {"anyOf": [_SIZE, _array(_SIZE, 2)]}
+    special = {
+        "input": _array(_SIZE, 4),
+        "weight": _array(_SIZE, 4),
+        "stride": pair,
+        "dilation": pair,
+        "padding": {"anyOf": [_SIZE, _array(pair, 2), {"enum": ["same", "valid"]}]},
+        "dtype": {"enum": list(STORAGE)},
+        "layout": {"enum": list(LAYOUTS)},
+    }
+    fields = {
+        field.name: special.get(field.name, _typed("boolean") if field.type is bool else _SIZE)
+        for field in dataclasses.fields(OPS[op])
+    }
+    required = ["op", *(("input", "weight") if op == "conv2d" else ("m", "n", "k"))]
+    closed = {"required": required, "additionalProperties": False}
+    return _object(op={"const": op}, **fields) | closed
+
+
+def _components() -> Schema:
+    _, schemas = msgspec.json.schema_components([*_BODIES, Choice], ref_template=_REFERENCE)
+    text, time = _typed("string"), _typed("number", "null")
+    schemas["Problem"] = {"oneOf": [_problem(op) for op in OPS]}
+    schemas["SelectRequest"]["properties"]["problem"] = _named("Problem")
+    schemas["BatchRequest"]["properties"]["problems"] = _array(_named("Problem"))
+    schemas["Input"]["properties"] |= {"data": _typed("array"), "datatype": {"enum": list(DTYPES)}}
+    schemas["Alternative"] = _object(kernel=text, predicted_ms=time)
+    schemas["Choices"] = _object(choices=_array(_named("Choice")))
+    told = _object(kernel=text, source=text, device=text)
+    outputs = _array(_named("Input"))
+    schemas["Inferred"] = _object(model_name=text, id=text, parameters=told, outputs=outputs)
+    schemas["Error"] = _object(error=text, field=_typed("string", "null"), type=text)
+    return schemas
+
+
+def takes(body: type | str, gives: str | None = None, example: object = None) -> dict[str, Any]:
+    """A route's `openapi_extra`. `body` is a message or a media type; `gives` names a schema."""
+    content: Schema = {body: {"schema": {"type": "string", "format": "binary"}}}  # type: ignore[dict-item]
+    if not isinstance(body, str):
+        examples = {"example": example} if example else {}
+        content = {"application/json": {"schema": _named(body.__name__), **examples}}
+    answer = {"200": {"content": {"application/json": {"schema": _named(gives)}}}} if gives else {}
+    return {"requestBody": {"required": True, "content": content}, "responses": answer}
+
+
+def document(app: FastAPI) -> Schema:
+    whole = get_openapi(title=app.title, version=app.version, routes=app.routes)
+    error = {"application/json": {"schema": _named("Error")}}
+    for methods in whole["paths"].values():
+        for operation in methods.values():
+            operation["responses"].pop("422", None)
+            operation["responses"]["default"] = {"description": "A refusal", "content": error}
+    keys = {"bearer": {"type": "http", "scheme": "bearer"}}
+    whole["components"] = {"schemas": _components(), "securitySchemes": keys}
+    return whole | {"security": [{}, {"bearer": []}]}

@@ -1,0 +1,110 @@
+"""The Open Inference Protocol, and the weights that its requests may name."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Path, Request, Response
+
+from ... import __version__
+from ...selector.store.weights import weight_sizes
+from ..messages import Conv2dRequest, MatmulRequest, Tensors
+from ..openapi import takes
+from ..refusals import Refusal
+from ..state import state_of
+
+router = APIRouter(tags=["run"])
+
+# A model's metadata names one datatype and one rank. The others are taken as well.
+_RANKS = {
+    "conv2d": {"x": 4, "weight": 4, "bias": 1, "y": 4},
+    "matmul": {"a": 2, "b": 2, "bias": 1, "y": 2},
+}
+
+Model = Annotated[str, Path(examples=list(_RANKS))]
+
+
+def _example(**shapes: int) -> dict[str, Any]:
+    inputs = [
+        {"name": name, "shape": [1] * rank, "datatype": "FP32", "data": [2.0]}
+        for name, rank in shapes.items()
+    ]
+    return {"inputs": inputs}
+
+
+@router.get("/v2")
+async def server_metadata() -> dict[str, Any]:
+    return {"name": "kernelpick", "version": __version__, "extensions": ["binary_tensor_data"]}
+
+
+@router.get("/v2/health/live")
+async def server_live() -> dict[str, bool]:
+    return {"live": True}
+
+
+@router.get("/v2/health/ready")
+async def server_ready() -> dict[str, bool]:
+    """A worker listens only once it has loaded. It stays ready while the database is down."""
+    return {"live": True, "ready": True}
+
+
+@router.get("/v2/models/{model}")
+async def model_metadata(model: Model) -> dict[str, Any]:
+    *inputs, output = (
+        {"name": name, "datatype": "FP32", "shape": [-1] * rank}
+        for name, rank in _RANKS[_known(model)].items()
+    )
+    return {"name": model, "platform": "kernelpick", "inputs": inputs, "outputs": [output]}
+
+
+@router.get("/v2/models/{model}/ready")
+async def model_ready(model: Model) -> dict[str, Any]:
+    return {"name": _known(model), "ready": True}
+
+
+@router.post(
+    "/v2/models/conv2d/infer",
+    openapi_extra=takes(Conv2dRequest, "Inferred", _example(x=4, weight=4)),
+)
+async def conv2d(request: Request) -> Response:
+    return state_of(request).runs.response("infer", op="conv2d")
+
+
+@router.post(
+    "/v2/models/matmul/infer", openapi_extra=takes(MatmulRequest, "Inferred", _example(a=2, b=2))
+)
+async def matmul(request: Request) -> Response:
+    return state_of(request).runs.response("infer", op="matmul")
+
+
+@router.post("/v2/models/{model}/infer", include_in_schema=False)
+async def unknown_model(model: Model) -> None:
+    _known(model)
+
+
+@router.api_route(
+    "/v2/models/{model}/versions/{rest:path}", methods=["GET", "POST"], include_in_schema=False
+)
+async def versioned(model: Model) -> None:
+    raise Refusal(404, f"{_known(model)} has no versions: leave the version out")
+
+
+@router.post("/v1/weights", openapi_extra=takes(Tensors, example=_example(weight=4, bias=1)))
+async def add_weights(request: Request) -> Response:
+    """Stores constant inputs, and gives the id that an inference passes as `weights`."""
+    return state_of(request).runs.response("add_weights")
+
+
+@router.get("/v1/weights")
+def list_weights(request: Request) -> dict[str, Any]:
+    sizes = weight_sizes(state_of(request).catalog.database())
+    return {"weights": [{"id": key, "bytes": size} for key, size in sizes.items()]}
+
+
+@router.delete("/v1/weights/{id}")
+async def remove_weights(id: str, request: Request) -> Response:
+    return state_of(request).runs.response("remove_weights", id=id)
+
+
+def _known(model: str) -> str:
+    if model not in _RANKS:
+        raise Refusal(404, f"there is no model {model!r:.100}: they are {' and '.join(_RANKS)}")
+    return model

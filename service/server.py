@@ -1,0 +1,63 @@
+"""Starts the service's processes, and sees them out."""
+
+import contextlib
+import os
+import signal
+import socket
+import tempfile
+
+import uvicorn
+
+from ..kernels import registry
+from ..kernels.errors import KernelpickError
+from . import logs
+from .activity import FOLDER_VARIABLE
+from .settings import Settings
+
+
+def serve() -> None:
+    """Serves until SIGTERM or SIGINT, then finishes the requests in hand. Settings come from the
+    environment, which is also how the workers get them."""
+    settings = Settings.from_environment()
+    device = registry.backend(settings.device).device()
+    logs.configure(settings)
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(_listen(settings))
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kernelpick-"))
+        os.environ[FOLDER_VARIABLE] = folder
+        if settings.workers > 1 or settings.learn:
+            os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+        # Once it has drained, uvicorn raises the signal again, which by default would kill us.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        stack.enter_context(contextlib.suppress(KeyboardInterrupt))
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        url = f"http://{host}:{listener.getsockname()[1]}"
+        logs.event("serving", url=url, device=device.name, keyed=settings.keyed)
+        uvicorn.run(
+            f"{__package__}.app:create_app",
+            factory=True,
+            fd=listener.fileno(),
+            workers=settings.workers,
+            ws="none",
+            lifespan="on",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=75,  # Longer than load balancers keep an idle connection.
+            timeout_graceful_shutdown=max(1, round(settings.timeout_s)),
+        )
+
+
+def _listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server((settings.host, settings.port), family=family)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0]
+        raise KernelpickError(
+            f"cannot listen on {settings.host}:{settings.port}: {cause}"
+        ) from error
+    # Connections inherit this. uvicorn takes a descriptor for a Unix socket, and would not set it.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
