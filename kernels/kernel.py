@@ -62,6 +62,11 @@ class Kernel(ABC, Generic[P]):
     def __repr__(self) -> str:
         return f"<kernel {self.name}>"
 
+    @property
+    def packing(self) -> Hashable:
+        """Equal for kernels whose plans can use each other's `Constants.shared` weights."""
+        return self.name
+
     def describe(self) -> dict[str, Any]:
         """The kernel as `kernelpick kernels --json` lists it."""
         fields = ("name", "op", "backend", "family", "version", "exact")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, MutableMapping
+from collections.abc import Callable, Hashable, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,9 @@ from .problems import Conv2d, Matmul, Problem, Shape
 from .strides import dense_strides, has_strides, is_blas_ready
 
 Shared = MutableMapping[Hashable, Any] | None
+
+# Each is told of every call of a plan.
+OBSERVERS: list[Callable[["Plan"], None]] = []
 
 
 class Plan:
@@ -122,6 +125,8 @@ class ConvPlan(Plan):
         self._ready_type: type | None = np.ndarray if kernel.backend == "cpu" else None
 
     def __call__(self, x: Any, out: Any = None, *, residual: Any = None) -> Any:
+        for observe in OBSERVERS:
+            observe(self)
         backend = self._backend
         if (
             type(x) is self._ready_type
@@ -172,6 +177,8 @@ class MatmulPlan(Plan):
                 self._run = kernel.prepare(problem, device, constants)
 
     def __call__(self, a: Any, b: Any = None, out: Any = None) -> Any:
+        for observe in OBSERVERS:
+            observe(self)
         problem, backend = self.problem, self._backend
         if problem.constant_b != (b is None):
             raise self._reject("b is required" if b is None else "this plan holds b as its weight")

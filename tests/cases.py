@@ -40,6 +40,7 @@ CONVOLUTIONS = {
     "depthwise 7x7": Conv2d((1, 32, 14, 7), (32, 1, 7, 7), 1, 3, groups=32),
     "groups of four": Conv2d((2, 40, 9, 15), (40, 4, 3, 3), 1, 1, groups=10),
     "groups of eight strided": Conv2d((1, 64, 12, 13), (64, 8, 3, 3), 2, 1, groups=8),
+    "groups of two": Conv2d((1, 22, 6, 31), (22, 2, 3, 3), 1, 1, groups=11),
     "two wide groups": Conv2d((2, 38, 9, 9), (46, 19, 3, 3), 1, 1, groups=2),
 }
 
@@ -52,6 +53,7 @@ PRODUCTS = {
     "outer product": Matmul(37, 70, 1),
     "skinny": Matmul(13, 300, 150, trans_b=True),
     "tiny batch": Matmul(2, 2, 2, 131),
+    "a matrix to a vector": Matmul(4, 3, 4, 50, trans_b=True),
     "odd tiny batch": Matmul(3, 5, 7, 67),
     "small batch": Matmul(16, 16, 16, 9),
     "odd small batch": Matmul(17, 31, 23, 5, trans_a=True, trans_b=True),
@@ -128,3 +130,4 @@ def check(kernel, problem, device, bias=True, activation=None, residual=False, s
     )
     tail = 15 if kernel.exact else 40  # Winograd's error gathers in the corners of its tiles.
     assert_close(result, expected, kernel.error(problem), np.sqrt(problem.depth), tail)
+    return plan

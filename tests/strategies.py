@@ -7,8 +7,8 @@ from kernelpick.kernels.problems import Conv2d, Matmul
 
 
 @st.composite
-def convolutions(draw, filters=None, strides=None):
-    """Small convolutions of every kind. Kernels for one filter or stride pass theirs."""
+def convolutions(draw, filters=None, strides=None, group_width=None):
+    """Small convolutions of every kind. Kernels for one filter, stride or group pass theirs."""
     r, s = filters or draw(st.tuples(st.integers(1, 5), st.integers(1, 5)))
     stride = strides or draw(st.tuples(st.integers(1, 3), st.integers(1, 3)))
     dilation = draw(st.sampled_from([(1, 1), (1, 1), (1, 1), (2, 2), (1, 3)]))
@@ -16,10 +16,12 @@ def convolutions(draw, filters=None, strides=None):
     widths = st.integers(1, 70) if groups == 1 else st.sampled_from([1, 1, 2, 3, 4, 8, 17])
     c = draw(widths)
     k = draw(st.just(c) | widths)
+    if group_width:
+        groups, c, k = draw(st.integers(1, 40)), group_width, group_width
     sides = st.tuples(st.integers(0, 4), st.integers(0, 4))
     padding = draw(st.tuples(sides, sides))
     h, w = (
-        max(1, (taps - 1) * d + 1 - sum(pads)) + draw(st.integers(0, 16))
+        max(1, (taps - 1) * d + 1 - sum(pads)) + draw(st.integers(0, 40 if group_width else 16))
         for taps, d, pads in zip((r, s), dilation, padding, strict=True)
     )
     return Conv2d(
@@ -35,7 +37,7 @@ def convolutions(draw, filters=None, strides=None):
 
 
 def products(largest=80):
-    size = st.integers(1, 9) | st.integers(1, largest)
+    size = st.integers(1, min(9, largest)) | st.integers(1, largest)
     flag, dtype = st.booleans(), st.sampled_from(["float32", *dtypes.STORAGE])
     batch = st.sampled_from([1, 1, 2, 5, 35])
     return st.builds(Matmul, size, size, size, batch, flag, flag, dtype, constant_b=flag)

@@ -6,6 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..dtypes import BFLOAT16
+from ..kernel import Runner
+
+
+def with_span(run: Runner, address: int, nbytes: int) -> Runner:
+    """Says where a runner keeps its weights, as the native runners do, for the stopwatch."""
+    run.span = address, nbytes  # type: ignore[attr-defined]
+    return run
 
 
 def from_torch(tensor: Any) -> NDArray[Any]:

@@ -104,10 +104,19 @@ class CpuBackend(Backend):
         return np.asarray(array)
 
     def stopwatch(self, plan: Callable[..., Any], operands: Sequence[Array]) -> Stopwatch:
+        """In a network, the other layers drive a layer's weights out of the caches, while its input
+        is fresh from the layer before. So a runner's `span` of weights is evicted before each call.
+        """
+        address, nbytes = getattr(getattr(plan, "_run", None), "span", (0, 0))
+
         def time_calls(calls: int) -> float:
-            start = time.perf_counter()
+            seconds = 0.0
             for _ in range(calls):
+                if nbytes:
+                    _native.evict(address, nbytes, self._host.threads)
+                start = time.perf_counter()
                 plan(*operands)
-            return (time.perf_counter() - start) * 1e3 / calls
+                seconds += time.perf_counter() - start
+            return seconds * 1e3 / calls
 
         return time_calls

@@ -39,17 +39,4 @@ class Packed(NativeMatmul):
         return blocked_cycles(problem, machine) + problem.batch * machine.threads * 200
 
 
-class PackedByMatrix(Packed):
-    """A matrix to a thread."""
-
-    family = "batched"
-    tuning = (1,)
-
-    def cycles(self, problem: Matmul, machine: Machine) -> float:
-        return blocked_cycles(problem, machine)
-
-    def tasks(self, problem: Matmul, machine: Machine) -> int | None:
-        return problem.batch
-
-
-KERNELS = [Packed("packed"), PackedByMatrix("packed")]
+KERNELS = [Packed("packed")]

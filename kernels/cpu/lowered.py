@@ -31,7 +31,7 @@ class _Lowered(NativeConv):
         )
         weights = self.packed_weights(problem, machine) * machine.itemsize
         passes = down * ceil_div(ceil_div(pixels, down), self.block)
-        streaming = machine.stream_cycles(passes * weights, weights / across)
+        streaming = machine.weight_cycles(weights, passes, weights / across)
         return math.hypot(products, streaming) + across * pixels * lowering
 
 

@@ -28,11 +28,11 @@ class Machine:
     """A device as seen by the kernels that compute in one dtype."""
 
     def __init__(self, device: Device, dtype: str) -> None:
-        vector_bytes, registers = INSTRUCTION_SETS[device.isa]
+        vector_bytes, self.registers = INSTRUCTION_SETS[device.isa]
         self.threads = device.threads
         self.itemsize = ITEMSIZE[accumulator(dtype)]
         self.lanes = vector_bytes // self.itemsize
-        self.nr = registers // 8 * self.lanes
+        self.nr = self.registers // 8 * self.lanes
 
     def padded(self, columns: int) -> int:
         return round_up(columns, self.lanes)
@@ -51,6 +51,10 @@ class Machine:
         if footprint <= _L2_BYTES:
             return nbytes / 32
         return nbytes / (16 if footprint <= _L3_BYTES else 7)
+
+    def weight_cycles(self, nbytes: float, passes: int, footprint: float) -> float:
+        """To read weights so many times. Inside a network the first time is from memory."""
+        return nbytes / 7 + self.stream_cycles((passes - 1) * nbytes, footprint)
 
     def to_ms(self, cycles: float, tasks: int | None = None) -> float:
         """The time for `cycles` of work that divides into so many equal tasks."""

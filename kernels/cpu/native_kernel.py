@@ -2,11 +2,12 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Hashable
 from typing import ClassVar, NamedTuple
 
 from ..devices import Device
 from ..dtypes import STORAGE, accumulator, sum_error
-from ..kernel import ACTIVATIONS, Constants, Kernel, P, Runner
+from ..kernel import ACTIVATIONS, Constants, Kernel, P
 from ..problems import Conv2d, Matmul
 from . import _native
 from .machine import Machine, ceil_div
@@ -26,6 +27,7 @@ class Recipe(NamedTuple):
     dtype: int
     activation: int
     threads: int
+    weights: _native.Weights
 
 
 def sliced_error(dtype: str, depth: int, slice_depth: int, amplification: float = 1.0) -> float:
@@ -39,13 +41,23 @@ class NativeKernel(Kernel[P]):
     """The name of its source file in native/conv or native/matmul."""
     tuning: tuple[int, ...] = ()
     """The parameters that the source file documents."""
+    form_tuning: ClassVar[int] = 0
+    """How many of them, from the first, change the form of the prepared weights."""
+
+    @property
+    def packing(self) -> Hashable:
+        return self.algorithm, self.tuning[: self.form_tuning]
 
     def error(self, problem: P) -> float:
         return sliced_error(problem.dtype, problem.depth, 512)
 
     def _recipe(self, problem: P, device: Device, constants: Constants) -> Recipe:
         codes = DTYPE_CODES[problem.dtype], ACTIVATION_CODES[constants.activation]
-        return Recipe(device.isa, self.algorithm, self.tuning, *codes, device.threads)
+        weights = _native.Weights()
+        if constants.shared is not None:
+            key = (self.packing, device.isa, getattr(problem, "trans_b", False))
+            weights = constants.shared.setdefault(key, weights)
+        return Recipe(device.isa, self.algorithm, self.tuning, *codes, device.threads, weights)
 
 
 class NativeConv(NativeKernel[Conv2d]):
@@ -104,10 +116,7 @@ class NativeConv(NativeKernel[Conv2d]):
         machine = Machine(device, problem.dtype)
         return machine.to_ms(1.5 * self.packed_weights(problem, machine))
 
-    def prepare(self, problem: Conv2d, device: Device, constants: Constants) -> Runner:
-        return self.native(problem, device, constants).run
-
-    def native(self, problem: Conv2d, device: Device, constants: Constants) -> _native.Conv:
+    def prepare(self, problem: Conv2d, device: Device, constants: Constants) -> _native.Conv:
         (top, _), (left, _) = problem.padding
         k, _, r, s = problem.weight
         sizes = (*problem.input, k, r, s, *problem.unpooled[2:], *problem.stride, top, left)
@@ -156,10 +165,7 @@ class NativeMatmul(NativeKernel[Matmul]):
             cycles += 0.3 * problem.nbytes
         return machine.to_ms(cycles, self.tasks(problem, machine))
 
-    def prepare(self, problem: Matmul, device: Device, constants: Constants) -> Runner:
-        return self.native(problem, device, constants).run
-
-    def native(self, problem: Matmul, device: Device, constants: Constants) -> _native.Matmul:
+    def prepare(self, problem: Matmul, device: Device, constants: Constants) -> _native.Matmul:
         return _native.plan_matmul(
             self._recipe(problem, device, constants),
             (problem.batch, problem.m, problem.n, problem.k),

@@ -18,6 +18,7 @@ class WinogradBase(NativeConv):
 
     family = "winograd"
     exact = False
+    form_tuning = 2
 
     def __init__(self, down: Transform, across: Transform, *variant: str) -> None:
         tile = f"f{down.outputs}" if down == across else f"f{down.outputs}x{across.outputs}"
@@ -96,12 +97,42 @@ class Winograd(WinogradBase):
         weights = self.packed_weights(problem, machine) * machine.itemsize
         passes = down * ceil_div(ceil_div(tiles, down), self.block)
         scratch = self.scratch(problem, machine)
-        streaming = machine.stream_cycles(passes * weights, weights + scratch)
+        streaming = machine.weight_cycles(weights, passes, weights + scratch)
         spills = machine.stream_cycles(passes * across * scratch, scratch)
         transforms = self.transform_cycles(
             problem, machine, across * c * groups + groups * machine.padded(k // groups)
         )
         return math.hypot(products, streaming) + transforms + spills
+
+
+class Streamed(WinogradBase):
+    """Transforms its 3x3 weights in registers, on every use."""
+
+    algorithm = "winograd_streamed"
+    _BLOCK = 12
+
+    def __init__(self) -> None:
+        super().__init__(transform(4, 3), transform(4, 3), "streamed")
+        self.tuning = (4, 4, self._BLOCK)
+
+    def declines(self, problem: Conv2d, device: Device) -> str | None:
+        reason = super().declines(problem, device)
+        return reason or ("it needs groups=1" if problem.groups > 1 else None)
+
+    def scratch(self, problem: Conv2d, machine: Machine) -> int:
+        channels = machine.padded(problem.input[1]) + machine.lanes
+        return machine.block_bytes(
+            self.products * min(self._BLOCK, self.tiles(problem) + 3) * channels
+        )
+
+    def cycles(self, problem: Conv2d, machine: Machine) -> float:
+        k, c = problem.weight[:2]
+        tiles = self.tiles(problem)
+        steps = 20 * tiles + 34 * ceil_div(tiles, machine.registers // 8)
+        weights = self.packed_weights(problem, machine) * machine.itemsize
+        streaming = machine.weight_cycles(weights, ceil_div(tiles, self._BLOCK), weights)
+        transforms = self.transform_cycles(problem, machine, machine.threads * c + k)
+        return math.hypot(steps * c * ceil_div(k, machine.lanes), streaming) + transforms
 
 
 def _square(outputs: int, taps: int, stride: int, *variants: tuple[int, str]) -> list[Winograd]:
@@ -116,6 +147,7 @@ KERNELS = [
     *_square(
         4, 3, 1, (12, "tiles"), (24, "tiles"), (54, "tiles"), (54, "channels"), (24, "images")
     ),
+    Streamed(),
     *_square(5, 3, 1, (24, "tiles"), (54, "channels")),
     *_square(6, 3, 1, (12, "tiles"), (36, "tiles"), (54, "channels")),
     *_square(2, 5, 1, (54, "channels")),

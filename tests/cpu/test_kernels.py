@@ -30,6 +30,20 @@ def accepted_cases(kernel, device):
     return [problem for problem in cases.values() if not kernel.declines(problem, device)]
 
 
+def problems_for(kernel, device):
+    """A specialist gets problems like the cases that it accepts, or it would decline nearly all."""
+    cases = accepted_cases(kernel, device)
+    if kernel.op == "matmul":
+        return products(min(80, max(min(case.m, case.n, case.k) for case in cases)))
+    if 2 * len(cases) > len(CONVOLUTIONS):
+        return convolutions()
+    if kernel.family == "winograd":
+        return convolutions(cases[0].weight[2:], cases[0].stride)
+    return st.sampled_from(cases).flatmap(
+        lambda case: convolutions(case.weight[2:], None, case.weight[1])
+    )
+
+
 @pytest.mark.parametrize(("kernel", "device"), RUNS)
 def test_cases(kernel, device):
     problems = accepted_cases(kernel, device)
@@ -37,7 +51,9 @@ def test_cases(kernel, device):
     for problem in problems:
         if kernel.op == "matmul":
             check(kernel, problem, device, bias=False)
-            check(kernel, dataclasses.replace(problem, dtype="float64"), device)
+            wide = dataclasses.replace(problem, dtype="float64")
+            if not kernel.declines(wide, device):
+                check(kernel, wide, device)
         else:
             for layout in LAYOUTS:
                 check(kernel, dataclasses.replace(problem, layout=layout), device)
@@ -47,18 +63,15 @@ def test_cases(kernel, device):
 @settings(max_examples=25)
 @given(data=st.data())
 def test_random_problems(kernel, device, data):
-    if kernel.family == "winograd":
-        model = accepted_cases(kernel, device)[0]
-        problem = data.draw(convolutions(model.weight[2:], model.stride))
-    else:
-        problem = data.draw(convolutions() if kernel.op == "conv2d" else products())
+    problem = data.draw(problems_for(kernel, device))
     residual = data.draw(st.booleans())
     if kernel.op == "conv2d" and not residual and min(problem.output[2:]) > 1:
         problem = dataclasses.replace(problem, max_pool=data.draw(st.booleans()))
     device = dataclasses.replace(device, threads=data.draw(st.sampled_from([1, 2, 2, 3, 4])))
     activation = data.draw(st.sampled_from([None, "relu", *ACTIVATIONS]))
     if not kernel.declines(problem, device):
-        check(kernel, problem, device, data.draw(st.booleans()), activation, residual)
+        plan = check(kernel, problem, device, data.draw(st.booleans()), activation, residual)
+        assert getattr(plan._run, "workspace", 0) <= kernel.workspace(problem, device)
 
 
 @pytest.mark.parametrize("isa", ["avx512", "avx2", "sse2", "neon"])

@@ -13,6 +13,8 @@ using Index = std::ptrdiff_t;
 enum class Dtype { float32, float64, float16, bfloat16 };
 enum class Activation { none, relu, relu6, silu, gelu, hardswish };
 
+class Weights;
+
 // What both operations fix when they are planned. The arrays are read during planning only.
 struct Spec {
   Dtype dtype;
@@ -20,6 +22,7 @@ struct Spec {
   int threads;
   std::vector<int> tuning;  // Each algorithm documents its own.
   const void* bias;         // May be null.
+  std::shared_ptr<Weights> weights;
 };
 
 struct ConvSpec : Spec {
@@ -39,6 +42,11 @@ struct MatmulSpec : Spec {
   Index batch, m, n, k;
   bool trans_a, trans_b;
   Stack weight;  // A constant b, or null data.
+};
+
+struct PoolSpec {
+  Index n, c, h, w, out_h, out_w, r, s, stride_h, stride_w, pad_top, pad_left;
+  int threads;
 };
 
 // Operations are immutable: any number of threads may run one, each with its own scratch of
@@ -63,6 +71,8 @@ struct Catalog {
   std::unique_ptr<MatmulOp> (*matmul)(const std::string& algorithm, const MatmulSpec&);
   // For the results of other libraries: in place, on dense float32 or float64.
   void (*activate)(Activation, Dtype, void* values, Index count);
+  // For the layers between convolutions: dense and channels-last.
+  void (*max_pool)(const PoolSpec&, const float* x, float* y);
 };
 
 // Those that this processor runs, best first.

@@ -1,6 +1,7 @@
 // Python's view of the kernels. The callers in kernels/cpu check shapes, strides and types.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
@@ -45,7 +46,21 @@ const Catalog& catalog_of(const std::string& isa) {
   throw std::invalid_argument("this processor does not run " + isa);
 }
 
-struct Conv {
+struct SharedWeights {
+  std::shared_ptr<Weights> weights = std::make_shared<Weights>();
+};
+
+// Holding the Python object keeps it in any weak mapping through which plans share it.
+struct Runner {
+  nb::object shared;
+
+  std::pair<std::uintptr_t, Index> span() const {
+    const Weights& weights = *nb::cast<const SharedWeights&>(shared).weights;
+    return {reinterpret_cast<std::uintptr_t>(weights.data()), weights.bytes()};
+  }
+};
+
+struct Conv : Runner {
   std::unique_ptr<ConvOp> op;
 
   nb::object run(nb::handle x, nb::handle residual, nb::object y) const {
@@ -58,7 +73,7 @@ struct Conv {
   }
 };
 
-struct Matmul {
+struct Matmul : Runner {
   std::unique_ptr<MatmulOp> op;
   bool trans_a, trans_b;
 
@@ -77,7 +92,7 @@ Spec read_recipe(nb::handle recipe, const View& bias) {
   return {Dtype(nb::cast<int>(recipe.attr("dtype"))),
           Activation(nb::cast<int>(recipe.attr("activation"))),
           nb::cast<int>(recipe.attr("threads")), nb::cast<std::vector<int>>(recipe.attr("tuning")),
-          bias.data()};
+          bias.data(), nb::cast<const SharedWeights&>(recipe.attr("weights")).weights};
 }
 
 std::string text(nb::handle recipe, const char* field) {
@@ -92,8 +107,12 @@ Conv plan_conv(nb::handle recipe, const std::array<Index, 16>& s, bool channels_
                       weights.data()};
   const Catalog& catalog = catalog_of(text(recipe, "isa"));
   const std::string algorithm = text(recipe, "algorithm");
-  nb::gil_scoped_release unlocked;
-  return {catalog.conv(algorithm, spec)};
+  Conv conv{{recipe.attr("weights")}, nullptr};
+  {
+    nb::gil_scoped_release unlocked;
+    conv.op = catalog.conv(algorithm, spec);
+  }
+  return conv;
 }
 
 Matmul plan_matmul(nb::handle recipe, const std::array<Index, 4>& s, bool trans_a, bool trans_b,
@@ -103,8 +122,12 @@ Matmul plan_matmul(nb::handle recipe, const std::array<Index, 4>& s, bool trans_
                         weights.stack(trans_b)};
   const Catalog& catalog = catalog_of(text(recipe, "isa"));
   const std::string algorithm = text(recipe, "algorithm");
-  nb::gil_scoped_release unlocked;
-  return {catalog.matmul(algorithm, spec), trans_a, trans_b};
+  Matmul matmul{{recipe.attr("weights")}, nullptr, trans_a, trans_b};
+  {
+    nb::gil_scoped_release unlocked;
+    matmul.op = catalog.matmul(algorithm, spec);
+  }
+  return matmul;
 }
 
 }  // namespace
@@ -129,11 +152,26 @@ NB_MODULE(_native, module) {
     nb::gil_scoped_release unlocked;
     best.activate(Activation(activation), Dtype(dtype), values.data(), count);
   });
+  module.def("max_pool", [](nb::handle x, nb::handle y, const std::array<Index, 12>& s, int threads) {
+    static const Catalog& best = *catalogs().front();
+    const View input(x), result(y, PyBUF_STRIDES | PyBUF_WRITABLE);
+    nb::gil_scoped_release unlocked;
+    best.max_pool({s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7], s[8], s[9], s[10], s[11], threads},
+                  static_cast<const float*>(input.data()), static_cast<float*>(result.data()));
+  });
+  module.def("evict", [](std::uintptr_t address, Index bytes, int threads) {
+    // By the threads that compute, which would otherwise fall asleep meanwhile.
+    const Index each = bytes / threads;
+    parallel(threads, [=](int thread) { evict(reinterpret_cast<const char*>(address) + thread * each, each); });
+  });
+  nb::class_<SharedWeights>(module, "Weights", nb::is_weak_referenceable()).def(nb::init<>());
   nb::class_<Conv>(module, "Conv")
-      .def("run", &Conv::run, nb::arg(), optional, nb::arg())
+      .def("__call__", &Conv::run, nb::arg(), optional, nb::arg())
+      .def_prop_ro("span", [](const Conv& conv) { return conv.span(); })
       .def_prop_ro("workspace", [](const Conv& conv) { return conv.op->workspace(); });
   nb::class_<Matmul>(module, "Matmul")
-      .def("run", &Matmul::run, nb::arg(), optional, nb::arg())
+      .def("__call__", &Matmul::run, nb::arg(), optional, nb::arg())
+      .def_prop_ro("span", [](const Matmul& matmul) { return matmul.span(); })
       .def_prop_ro("workspace", [](const Matmul& matmul) { return matmul.op->workspace(); });
   module.def("plan_conv", plan_conv, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), optional);
   module.def("plan_matmul", plan_matmul, nb::arg(), nb::arg(), nb::arg(), nb::arg(), optional, optional);

@@ -5,7 +5,13 @@
 #include <pthread.h>
 #include <sys/mman.h>
 
+#include <cstdint>
 #include <new>
+#include <stdexcept>
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 namespace kp {
 
@@ -44,6 +50,28 @@ void* allocate_bytes(Index bytes) {
   if (huge) madvise(memory, bytes, MADV_HUGEPAGE);
 #endif
   return memory;
+}
+
+void Weights::expect_bytes(Index bytes) const {
+  if (bytes != bytes_) throw std::invalid_argument("plans that share weights need the same weights");
+}
+
+void evict(const void* memory, Index bytes) {
+  const char* begin = static_cast<const char*>(memory);
+#if defined(__x86_64__)
+  static const bool unordered = [] {
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & bit_CLFLUSHOPT);
+  }();
+  for (Index at = 0; at < bytes; at += kCacheLine) {
+    if (unordered) asm volatile("clflushopt %0" : : "m"(begin[at]));
+    else asm volatile("clflush %0" : : "m"(begin[at]));
+  }
+  asm volatile("mfence" : : : "memory");
+#elif defined(__aarch64__)
+  for (Index at = 0; at < bytes; at += kCacheLine) asm volatile("dc civac, %0" : : "r"(begin + at));
+  asm volatile("dsb ish" : : : "memory");
+#endif
 }
 
 Scratch::Scratch(Index bytes) {

@@ -15,14 +15,13 @@ class Planar final : public Conv<T> {
   explicit Planar(const ConvSetup<T>& setup)
       : g(setup),
         depth_(g.group_c() * g.taps()),
-        filters_(allocate<T>(g.k * depth_)),
+        filters_(g.weights->template get<T>(
+            g.k * depth_, [&](T* to) { std::copy_n(g.filters, g.k * depth_, to); })),
         panels_({0, g.pixels()}, kNR<T>, kLanes<T>),
         slices_({0, g.group_c()}, std::max<Index>(1, kKC / g.taps())),
         grid_(Grid::over(ceil_div(g.group_k(), kMR), g.n * g.groups * panels_.count(), g.threads,
                          true)),
-        room_(round_up(slices_[0].size() * g.taps() * kNR<T> * sizeof(T), kCacheLine)) {
-    std::copy_n(g.filters, g.k * depth_, filters_.get());
-  }
+        room_(round_up(slices_[0].size() * g.taps() * kNR<T> * sizeof(T), kCacheLine)) {}
 
   Index workspace() const override { return grid_.size() * room_; }
 
@@ -41,7 +40,7 @@ class Planar final : public Conv<T> {
         for (const Range slice : slices_) {
           gather(b, x + (plane * g.group_c() + slice.begin) * g.h * g.w, slice.size(), pixels);
           multiply(rows.size(),
-                   StridedRows<T>{filters_.get() + first * depth_ + slice.begin * g.taps(), depth_},
+                   StridedRows<T>{filters_ + first * depth_ + slice.begin * g.taps(), depth_},
                    Panel<T>{b, slice.size() * g.taps(), pixels.size()},
                    whole.at(first, pixels.begin).slice(slice.begin == 0, slice.end == g.group_c()));
         }
@@ -99,7 +98,7 @@ class Planar final : public Conv<T> {
 
   ConvSetup<T> g;
   Index depth_;
-  Buffer<T> filters_;
+  const T* filters_;
   Blocks panels_, slices_;
   Grid grid_;
   Index room_;

@@ -2,6 +2,7 @@
 
 #include "algorithms.h"
 #include "core/activation.h"
+#include "core/pool.h"
 
 namespace kp::KP_ISA {
 
@@ -38,6 +39,6 @@ static void activate_any(Activation activation, Dtype dtype, void* values, Index
 }
 
 // Initialised at compile time: no code of an instruction set may run before it is chosen.
-extern const Catalog catalog = {kIsa, make_conv, make_matmul, activate_any};
+extern const Catalog catalog = {kIsa, make_conv, make_matmul, activate_any, max_pool};
 
 }  // namespace kp::KP_ISA

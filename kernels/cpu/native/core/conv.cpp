@@ -4,6 +4,7 @@
 
 #include "core/halves.h"
 #include "core/pack.h"
+#include "core/pool.h"
 
 namespace kp::KP_ISA {
 namespace {
@@ -46,27 +47,6 @@ void restage(To* to, const From* from, Index images, Index rows, Index columns, 
   });
 }
 
-// 2x2 max pooling of `planes` maps whose pixels are `depth` consecutive values.
-template <class T>
-void pool(T* to, const T* from, Index planes, Index height, Index width, Index depth, int threads) {
-  const Index rows = height / 2, columns = width / 2;
-  threads = threads_for(8.0 * planes * height * width * depth, threads);
-  parallel(threads, [&](int thread) {
-    const Range mine = share({0, planes * rows}, threads, thread);
-    for (Index row = mine.begin; row < mine.end; ++row) {
-      const T* upper = from + (row / rows * height + row % rows * 2) * width * depth;
-      const T* lower = upper + width * depth;
-      T* target = to + row * columns * depth;
-      for (Index j = 0; j < columns; ++j, upper += 2 * depth, lower += 2 * depth, target += depth)
-        each_vector<T>(depth, [&](Index i, auto part) KP_LAMBDA {
-          const Vec<T> left = pool_max(part.load(upper + i), part.load(lower + i));
-          const Vec<T> right = pool_max(part.load(upper + depth + i), part.load(lower + depth + i));
-          part.store(target + i, pool_max(left, right));
-        });
-    }
-  });
-}
-
 template <class Stored>
 class Staged final : public ConvOp {
   using T = Arithmetic<Stored>;
@@ -98,7 +78,8 @@ class Staged final : public ConvOp {
     ConvSetup<T> setup{spec, widen ? wide.get() : static_cast<const T*>(spec.weight), biases_.get()};
     setup.n = images_;
     setup.max_pool = spec.max_pool && factory.pools;
-    setup.threads = threads_for(2.0 * images_ * setup.pixels() * weights, spec.threads);
+    const double moved = 16.0 * (spec.c * x_pixels_ + spec.k * y_pixels_);
+    setup.threads = threads_for(images_ * (2.0 * setup.pixels() * weights + moved), spec.threads);
     inner_ = factory.make(setup);
     inner_scratch_ = layout_.add<std::byte>(inner_->workspace());
   }
@@ -136,8 +117,9 @@ class Staged final : public ConvOp {
     inner_->run(images, input, added, unpooled, inner_scratch_.in(scratch));
     if (pool_) {
       const Index depth = inner_channels_last_ ? spec_.k : 1;
-      pool(result, unpooled, images * spec_.k / depth, spec_.out_h, spec_.out_w, depth,
-           spec_.threads);
+      max_pool({images * spec_.k / depth, depth, spec_.out_h, spec_.out_w, spec_.out_h / 2,
+                spec_.out_w / 2, 2, 2, 2, 2, 0, 0, spec_.threads},
+               unpooled, result);
     }
     if (stage_y_) move(y, result, images, spec_.k, y_pixels_, inner_channels_last_);
   }

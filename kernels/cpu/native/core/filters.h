@@ -20,7 +20,7 @@ class Filters {
   // place(panel, pitch, channel, taps) writes them, given its R*S rows of `pitch` weights.
   template <class Place>
   Filters(const ConvSetup<T>& setup, Index rows, const Place& place, Index most_width = kNR<T>) {
-    const Index channels = setup.group_c(), taps = setup.taps();
+    const Index channels = setup.group_c();
     Index size = 0;
     for (Index group = 0; group < setup.groups; ++group) {
       const Range outputs{group * setup.group_k(), (group + 1) * setup.group_k()};
@@ -30,8 +30,19 @@ class Filters {
         size += rows * channels * pitch;
       }
     }
-    data_ = allocate<T>(size);
+    data_ = setup.weights->template get<T>(size, [&](T* to) { fill(to, size, setup, place, most_width); });
+  }
 
+  Index count() const { return Index(panels_.size()); }
+  const Columns& operator[](Index panel) const { return panels_[panel]; }
+  const T* row(const Columns& panel, Index index) const {
+    return data_ + panel.offset + index * panel.pitch;
+  }
+
+ private:
+  template <class Place>
+  void fill(T* to, Index size, const ConvSetup<T>& setup, const Place& place, Index most_width) const {
+    const Index channels = setup.group_c(), taps = setup.taps();
     const int threads = threads_for(8.0 * size, setup.threads);
     const Blocks slices({0, channels}, kLanes<T>);
     const Index room = kLanes<T> * taps * most_width;
@@ -46,21 +57,14 @@ class Filters {
         pack(mine, panel.pitch, source.at(slice.begin * taps, panel.first), slice.size() * taps,
              panel.width, true);
         for (Index c = slice.begin; c < slice.end; ++c)
-          place(data_.get() + panel.offset, panel.pitch, c,
+          place(to + panel.offset, panel.pitch, c,
                 mine + (c - slice.begin) * taps * panel.pitch);
       }
     });
   }
 
-  Index count() const { return Index(panels_.size()); }
-  const Columns& operator[](Index panel) const { return panels_[panel]; }
-  const T* row(const Columns& panel, Index index) const {
-    return data_.get() + panel.offset + index * panel.pitch;
-  }
-
- private:
   std::vector<Columns> panels_;
-  Buffer<T> data_;
+  const T* data_;
 };
 
 }  // namespace kp::KP_ISA

@@ -39,9 +39,14 @@ class Staged final : public MatmulOp {
     b_ = layout_.add<T>((kWiden && !has_constant_) * batch_ * b_shape_.size());
     c_ = layout_.add<T>(kWiden * batch_ * g.m * g.n);
 
-    if (has_constant_ && (kWiden || !factory.packs_constant)) {
-      constant_copy_ = allocate<T>((g.weight.batch_step ? g.batch : 1) * b_shape_.size());
-      constant_ = copied(constant_copy_.get(), g.weight, {0, g.batch}, b_shape_);
+    const Index constant_size = (g.weight.batch_step ? g.batch : 1) * b_shape_.size();
+    Buffer<T> wide;
+    if (has_constant_ && !factory.packs_constant) {
+      const auto fill = [&](T* to) { copied(to, g.weight, {0, g.batch}, b_shape_); };
+      constant_ = dense(g.weights->template get<T>(constant_size, fill), g.weight, b_shape_);
+    } else if (has_constant_ && kWiden) {
+      wide = allocate<T>(constant_size);
+      constant_ = copied(wide.get(), g.weight, {0, g.batch}, b_shape_);
     } else if (has_constant_) {
       constant_ = viewed(g.weight, b_shape_);
     }
@@ -51,7 +56,7 @@ class Staged final : public MatmulOp {
     setup.threads = threads_for(batch_ * std::max(flops, 8 * elements), g.threads);
     inner_ = factory.make(setup);
     inner_scratch_ = layout_.add<std::byte>(inner_->workspace());
-    if (factory.packs_constant) constant_copy_.reset(), constant_ = {};
+    if (factory.packs_constant) constant_ = {};
   }
 
   Index workspace() const override { return layout_.bytes(); }
@@ -80,17 +85,21 @@ class Staged final : public MatmulOp {
   Matrices<T> copied(T* to, Stack from, Range part, Extent shape) const {
     convert_rows(to, static_cast<const Stored*>(from.data) + part.begin * from.batch_step,
                  from.step, from.batch_step, from.batch_step ? part.size() : 1, shape);
-    return {to, shape.columns, from.batch_step ? shape.size() : 0, shape.transposed};
+    return dense(to, from, shape);
+  }
+
+  static Matrices<T> dense(const T* copy, Stack original, Extent shape) {
+    return {copy, shape.columns, original.batch_step ? shape.size() : 0, shape.transposed};
   }
 
   template <class To, class From>
   void convert_rows(To* to, const From* from, Index step, Index batch_step, Index count,
                     Extent shape) const {
     const int threads = threads_for(8.0 * count * shape.size(), g.threads);
-    const bool dense = step == shape.columns && (count == 1 || batch_step == shape.size());
+    const bool gapless = step == shape.columns && (count == 1 || batch_step == shape.size());
     parallel(threads, [&](int thread) {
       const Range mine = share({0, count * shape.rows}, threads, thread);
-      if (dense) return convert(to + mine.begin * step, from + mine.begin * step, mine.size() * step);
+      if (gapless) return convert(to + mine.begin * step, from + mine.begin * step, mine.size() * step);
       for (Index row = mine.begin; row < mine.end; ++row)
         convert(to + row * shape.columns,
                 from + row / shape.rows * batch_step + row % shape.rows * step, shape.columns);
@@ -99,7 +108,7 @@ class Staged final : public MatmulOp {
 
   MatmulSpec g;
   Extent a_shape_, b_shape_;
-  Buffer<T> biases_, constant_copy_;
+  Buffer<T> biases_;
   Matrices<T> constant_{};
   bool has_constant_;
   Index batch_;

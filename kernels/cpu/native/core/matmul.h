@@ -13,6 +13,9 @@ struct Matrices {
   bool transposed;
 
   Operand<T> operator[](Index index) const { return {data + index * batch_step, step, transposed}; }
+  Matrices from(Index index) const { return {data + index * batch_step, step, batch_step, transposed}; }
+  Index row_step() const { return transposed ? 1 : step; }
+  Index column_step() const { return transposed ? step : 1; }
 };
 
 // A MatmulSpec in the arithmetic type, for as many products as one `run` gets at most.
@@ -23,6 +26,26 @@ struct MatmulSetup : MatmulSpec {
 
   Output<T> output(T* c, Index index) const {
     return {c + index * m * n, n, biases, nullptr, activation};
+  }
+
+  // Bias and activation, for whole rows of an algorithm that cannot fuse them.
+  void finish(T* c, Index rows) const {
+    if (!biases && activation == Activation::none) return;
+    const Clamp<T> clamp(activation);
+    for (T* row = c; row < c + rows * n; row += n) {
+      each_vector<T>(n, [&](Index j, auto part) KP_LAMBDA {
+        part.store(row + j, clamp(part.load(row + j) + (biases ? part.load(biases + j) : Vec<T>{})));
+      });
+      if (is_curved(activation)) activate(activation, row, 1, n, 0);
+    }
+  }
+
+  void finish_in_parallel(T* c, Index rows) const {
+    if (!biases && activation == Activation::none) return;
+    parallel(threads, [&](int thread) {
+      const Range mine = share({0, rows}, threads, thread);
+      finish(c + mine.begin * n, mine.size());
+    });
   }
 };
 

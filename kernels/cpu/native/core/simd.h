@@ -59,6 +59,15 @@ KP_INLINE Vec<T> splat(T value) {
   return value - Vec<T>{};
 }
 
+// Keeps the compiler from loading a value anew for each of its uses.
+template <class V>
+KP_INLINE V in_register(V value) {
+#if defined(__x86_64__)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 template <class T>
 KP_INLINE Vec<T> load(const T* from) {
   return *reinterpret_cast<const typename VectorOf<T>::unaligned*>(from);
@@ -175,6 +184,30 @@ KP_INLINE void transpose(Vec<T> (&rows)[kLanes<T>]) {
     rows[i + Width] = shuffle<Interleave<kLanes<T>, Width, 1>>(a, b);
   }
   if constexpr (Width > 1) transpose<T, Width / 2>(rows);
+}
+
+// Lane i of the result is the sum of the lanes of rows[i]. The rows are overwritten.
+template <class T, int Width = kLanes<T> / 2>
+KP_INLINE Vec<T> lane_sums(Vec<T>* rows) {
+  KP_UNROLL for (int i = 0; i < Width; ++i) {
+    const Vec<T> a = rows[i], b = rows[i + Width];
+    rows[i] = shuffle<Interleave<kLanes<T>, Width, 0>>(a, b) +
+              shuffle<Interleave<kLanes<T>, Width, 1>>(a, b);
+  }
+  if constexpr (Width > 1) return lane_sums<T, Width / 2>(rows);
+  else return rows[0];
+}
+
+// Lane i of the result is lane picks[i] of `value`.
+template <class V, class Picks>
+KP_INLINE V permute(V value, Picks picks) {
+#ifdef __clang__
+  V result;
+  for (unsigned i = 0; i < sizeof(V) / sizeof(value[0]); ++i) result[i] = value[picks[i]];
+  return result;
+#else
+  return __builtin_shuffle(value, picks);
+#endif
 }
 
 // Calls body(std::integral_constant<int, value>), for a value from 1 to Most.

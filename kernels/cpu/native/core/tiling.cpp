@@ -14,7 +14,7 @@ constexpr int L = kLanes<float>;
 template <class H, class W>
 struct Nested {
   static void input(const ConvSetup<float>& g, const float* image, Index top, Index left,
-                    const float* zeros, float* to, Index step) {
+                    const float* zeros, float* to, Index step, Index vector_step) {
     const Index channels = g.c;
     const float* pixel[W::kInputs][H::kInputs];
     for (int i = 0; i < H::kInputs; ++i) {
@@ -32,7 +32,8 @@ struct Nested {
         H::input(in, out);
         KP_UNROLL for (int i = 0; i < H::kProducts; ++i) half[i][j] = out[i];
       }
-      float* target = to + c;
+      float* target = to;
+      to += vector_step;
       for (int i = 0; i < H::kProducts; ++i) {
         V out[W::kProducts];
         W::input(half[i], out);

@@ -29,7 +29,7 @@ struct TileTransforms {
 
   // Reads the channels of the pixels under a tile; writes whole vectors.
   void (*input)(const ConvSetup<float>& g, const float* image, Index top, Index left,
-                const float* zeros, float* to, Index step);
+                const float* zeros, float* to, Index step, Index vector_step);
   // Reads R*S rows of `pitch` weights.
   void (*filter)(const float* taps, Index pitch, float* to, Index step);
   // Writes rows x columns pixels of `width` channels, fewer if pooled. `corner` is the first.
@@ -60,14 +60,15 @@ class Tiling {
 
   Index per_image() const { return rows_ * columns_; }
 
-  // Tile i of `tiles` goes to to[product * step + i * pitch].
-  void transform_input(const float* x, Range tiles, float* to, Index pitch, Index step) const {
+  // Vector v of tile i of `tiles` goes to to[product * step + i * pitch + v * vector_step].
+  void transform_input(const float* x, Range tiles, float* to, Index pitch, Index step,
+                       Index vector_step = kLanes<float>) const {
     Pixel at(tiles.begin, rows_, columns_);
     for (Index i = 0; i < tiles.size(); ++i, at.advance(1, rows_, columns_))
       transforms.input(g, x + at.image * g.h * g.w * g.c,
                        down_.first_output(at.row) * g.stride_h - g.pad_top,
                        across_.first_output(at.column) * g.stride_w - g.pad_left, zeros_.data(),
-                       to + i * pitch, step);
+                       to + i * pitch, step, vector_step);
   }
 
   // The inverse, for `width` channels. `result` starts at the first of them.

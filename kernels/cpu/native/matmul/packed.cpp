@@ -22,17 +22,18 @@ class Packed final : public Matmul<T> {
         shared_(layout_.add<T>(g.batch > 1 && !g.constant.data ? panels_.size() : 0)) {
     if (!g.constant.data) return;
     const Index count = g.constant.batch_step ? g.batch : 1;
-    constant_ = allocate<T>(count * panels_.size());
-    parallel(g.threads, [&](int thread) {
-      for (Index i = 0; i < count; ++i)
-        panels_.fill(constant_.get() + i * panels_.size(), g.constant[i], g.threads, thread);
+    constant_ = g.weights->template get<T>(count * panels_.size(), [&](T* to) {
+      parallel(g.threads, [&](int thread) {
+        for (Index i = 0; i < count; ++i)
+          panels_.fill(to + i * panels_.size(), g.constant[i], g.threads, thread);
+      });
     });
   }
 
   Index workspace() const override { return layout_.bytes(); }
 
   void run(Index batch, Matrices<T> a, Matrices<T> b, T* c, std::byte* scratch) const override {
-    const T* packed = constant_.get();
+    const T* packed = constant_;
     if (!packed && batch > 1 && !b.batch_step) {
       parallel(g.threads, [&](int t) { panels_.fill(shared_.in(scratch), b[0], g.threads, t); });
       packed = shared_.in(scratch);
@@ -65,7 +66,7 @@ class Packed final : public Matmul<T> {
   Layout layout_;
   Slot<std::byte> own_;
   Slot<T> shared_;
-  Buffer<T> constant_;
+  const T* constant_ = nullptr;
 };
 
 }  // namespace

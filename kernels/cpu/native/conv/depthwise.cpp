@@ -1,0 +1,67 @@
+// Depthwise convolution, with channels across the lanes. A run of outputs along a row stays in
+// registers, and each input that it needs is loaded once for each row of the filter.
+#include "core/channelwise.h"
+
+namespace kp::KP_ISA {
+namespace {
+
+constexpr int L = kLanes<float>;
+
+// The run's inputs are `dilation` apart. So are its outputs, since then the stride is 1.
+template <int S, int Stride, int Width, bool Edge>
+void convolve_run(const ConvSetup<float>& g, const float* filters, const Run<float> run) {
+  constexpr int kInputs = (Width - 1) * Stride + S;
+  const Index across = g.dilation_w * g.c, down = g.dilation_h * g.w * g.c;
+  const Index begin = ceil_div(std::max<Index>(0, -run.left), g.dilation_w);
+  const std::size_t count = std::max<Index>(0, ceil_div(g.w - run.left, g.dilation_w) - begin);
+  const Index channels = g.c, taps = g.r * S;
+  const Finish<float> finish(g);
+  for (Index c = 0; c < channels; c += L) {
+    const Part<float> part(channels - c);
+    Vec<float> sum[Width] = {};
+    const float* weights = filters + c * taps + run.filter_rows.begin * S * L;
+    Index line = run.corner + c;
+    for (Index rows = run.filter_rows.size(); rows > 0; --rows, weights += S * L, line += down) {
+      Vec<float> weight[S];
+      KP_UNROLL for (int s = 0; s < S; ++s) weight[s] = load(weights + s * L);
+      Index at = line;
+      _Pragma("GCC unroll 64") for (int j = 0; j < kInputs; ++j, at += across) {
+        if (Edge && std::size_t(j - begin) >= count) continue;
+        const Vec<float> value = part.load(run.x + at);
+        KP_UNROLL for (int s = 0; s < S; ++s)
+          if (j >= s && (j - s) % Stride == 0 && (j - s) / Stride < Width)
+            sum[(j - s) / Stride] += weight[s] * value;
+      }
+    }
+    finish.write(sum, run, c, across, part);
+  }
+}
+
+class Depthwise final : public Channelwise<float> {
+ public:
+  explicit Depthwise(const ConvSetup<float>& setup) : Channelwise(setup, 1) {
+    const Index outputs = ceil_div(g.out_w, g.dilation_w);
+    const auto loads = [&](Index width) { return ceil_div(outputs, width) * (width + 2); };
+    if (kRegisters == 32 && loads(14) <= std::min(loads(7), loads(8))) choose<kRegisters == 32 ? 14 : 7>();
+    else if (loads(7) <= loads(8)) choose<7>();
+    else choose<8>();
+  }
+
+ private:
+  template <int Width>
+  void choose() {
+    with_constant<3>(g.s / 2, [&](auto half) {
+      with_constant<2>(g.stride_w, [&](auto stride) {
+        constexpr int S = 2 * decltype(half)::value + 1, Stride = decltype(stride)::value;
+        use(Width, g.dilation_w, convolve_run<S, Stride, Width, false>, convolve_run<S, Stride, Width, true>);
+      });
+    });
+  }
+};
+
+}  // namespace
+
+// The filter is 3, 5 or 7 wide. Across, the stride is 1, or 2 with no dilation.
+std::unique_ptr<ConvOp> make_depthwise(const ConvSpec& spec) { return staged<Depthwise>(spec); }
+
+}  // namespace kp::KP_ISA

@@ -1,0 +1,94 @@
+// Groups of 1, 2, 4 or 8 channels, several to a vector, with any filter.
+//
+// Inputs stay in their lanes. Sum j collects, in lane i, what input channel i gives to output
+// channel i ^ j, so the inner loop has no shuffle; a few at the end bring the sums home.
+#include "core/channelwise.h"
+
+namespace kp::KP_ISA {
+namespace {
+
+template <int Bit>
+struct Flip {
+  static constexpr int lane(int i) { return i ^ Bit; }
+};
+
+template <int Count, class V>
+KP_INLINE V fold(V* sums) {
+  if constexpr (Count == 1) {
+    return sums[0];
+  } else {
+    KP_UNROLL for (int j = 0; j < Count / 2; ++j)
+      sums[j] += shuffle<Flip<Count / 2>>(sums[j + Count / 2], sums[j + Count / 2]);
+    return fold<Count / 2>(sums);
+  }
+}
+
+template <class T, int G, int Width, bool Edge>
+void convolve_run(const ConvSetup<T>& g, const T* filters, const Run<T> run) {
+  constexpr int L = kLanes<T>;
+  const Index channels = g.c, taps = g.taps(), columns = g.s, across = g.stride_w * channels;
+  const Finish<T> finish(g);
+  for (Index c = 0; c < channels; c += L) {
+    const Part<T> part(channels - c);
+    Vec<T> sum[Width][G] = {};
+    const T* weights = filters + (c * taps + run.filter_rows.begin * columns * L) * G;
+    for (Index r = 0; r < run.filter_rows.size(); ++r)
+      for (Index s = 0; s < columns; ++s, weights += G * L) {
+        const Index at = run.corner + (r * g.dilation_h * g.w + s * g.dilation_w) * channels + c;
+        const auto input = [&](int i) KP_LAMBDA {
+          const bool present = !Edge || inside(run.left + s * g.dilation_w + i * g.stride_w, g.w);
+          return present ? part.load(run.x + at + i * across) : Vec<T>{};
+        };
+        // The smaller of the two sets is held in registers.
+        if constexpr (G < Width) {
+          Vec<T> weight[G];
+          KP_UNROLL for (int j = 0; j < G; ++j) weight[j] = load(weights + j * L);
+          KP_UNROLL for (int i = 0; i < Width; ++i) {
+            const Vec<T> value = input(i);
+            KP_UNROLL for (int j = 0; j < G; ++j) sum[i][j] += weight[j] * value;
+          }
+        } else {
+          Vec<T> value[Width];
+          KP_UNROLL for (int i = 0; i < Width; ++i) value[i] = input(i);
+          KP_UNROLL for (int j = 0; j < G; ++j) {
+            const Vec<T> weight = in_register(load(weights + j * L));
+            KP_UNROLL for (int i = 0; i < Width; ++i) sum[i][j] += weight * value[i];
+          }
+        }
+      }
+    Vec<T> results[Width];
+    KP_UNROLL for (int i = 0; i < Width; ++i) results[i] = fold<G>(sum[i]);
+    finish.write(results, run, c, channels, part);
+  }
+}
+
+template <class T>
+class NarrowGroups final : public Channelwise<T> {
+ public:
+  explicit NarrowGroups(const ConvSetup<T>& setup) : Channelwise<T>(setup, setup.group_c()) {
+    choose<1>();
+  }
+
+ private:
+  template <int G>
+  void choose() {
+    if constexpr (G < std::min(8, kLanes<T>))
+      if (this->g.group_c() > G) return choose<2 * G>();
+    constexpr int kWidest = std::min(8, kRegisters * 3 / 4 / G);
+    constexpr int kOther = G == 4 && kRegisters == 32 ? 4 : G < 4 ? kWidest - 1 : kWidest;
+    const auto work = [&](Index width) { return ceil_div(this->g.out_w, width) * (2 * width + 1); };
+    if (work(kWidest) <= work(kOther))
+      this->use(kWidest, 1, convolve_run<T, G, kWidest, false>, convolve_run<T, G, kWidest, true>);
+    else
+      this->use(kOther, 1, convolve_run<T, G, kOther, false>, convolve_run<T, G, kOther, true>);
+  }
+};
+
+}  // namespace
+
+// Each group has as many outputs as inputs, and fits in a vector.
+std::unique_ptr<ConvOp> make_narrow_groups(const ConvSpec& spec) {
+  return staged_in_any_type<NarrowGroups>(spec);
+}
+
+}  // namespace kp::KP_ISA

@@ -1,0 +1,153 @@
+// Winograd F(4x4, 3x3) for few tiles and many channels, where transformed weights would swamp the
+// cache. The weights stay 3x3, a quarter of the size, and are transformed in registers as they
+// stream by: a row of six positions at a time, for up to four tiles.
+#include "core/filters.h"
+#include "core/tiling.h"
+#include "winograd_transforms.h"
+
+namespace kp::KP_ISA {
+namespace {
+
+using V = Vec<float>;
+constexpr int L = kLanes<float>, kSide = 6, kTiles = kRegisters / 8;
+constexpr Index kPosition = kTiles * L, kVector = kSide * kSide * kPosition;
+constexpr Index kSlice = 32;  // Channels whose weights stay in L1 for all six rows.
+
+// Row i of the filter transform is scale[i] * (1, point[i], point[i]^2), but the last is (0, 0, 1).
+// The points are 0, a, -a, b, -b.
+struct Points {
+  float scale[kSide], point[kSide];
+
+  KP_INLINE Points() {
+    const float first[3] = {1, 0, 0}, second[3] = {0, 1, 0};
+    Transform<4, 3>::filter(first, scale);
+    Transform<4, 3>::filter(second, point);
+    scale[kSide - 1] = 1;
+    KP_UNROLL for (int i = 0; i < kSide; ++i) point[i] /= scale[i];
+  }
+};
+
+struct Pass {
+  const float *inputs, *weights;
+  float* products;
+  Index channels;
+  bool first;
+  const char* ahead;
+  Index ahead_step;
+};
+
+// The first and last rows take one row of the filter as it is; the others mix all three.
+template <int Tiles, bool Mixed>
+__attribute__((noinline)) void multiply_row(Pass& pass, int row) {
+  const Points g;
+  const V p = splat(g.point[row]), a = splat(g.point[1]), b = splat(g.point[3]);
+  const float* weights = pass.weights + (row == kSide - 1 ? 6 * L : 0);
+  const char* ahead = pass.ahead;
+  const Index ahead_step = pass.ahead_step;
+  V sum[kSide][Tiles] = {};
+  for (Index done = 0; done < pass.channels; done += L) {
+    const float* input = pass.inputs + done / L * kVector + row * kSide * kPosition;
+    const float* const end = input + std::min<Index>(L, pass.channels - done);
+    do {
+      prefetch_to_l2(ahead), prefetch_to_l2(ahead + ahead_step);
+      ahead += 2 * ahead_step;
+      const auto tap = [&](int s) KP_LAMBDA {
+        const V top = load(weights + s * L);
+        return in_register(Mixed ? top + p * (load(weights + (3 + s) * L) + p * load(weights + (6 + s) * L)) : top);
+      };
+      const auto add = [&](int j, V weight) KP_LAMBDA {
+        KP_UNROLL for (int t = 0; t < Tiles; ++t) sum[j][t] += input[j * kPosition + t * L] * weight;
+      };
+      const V left = tap(0), middle = tap(1), right = tap(2);
+      add(0, left), add(5, right);
+      const V near = left + g.point[1] * g.point[1] * right;
+      add(1, near + a * middle), add(2, near - a * middle);
+      const V far = left + g.point[3] * g.point[3] * right;
+      add(3, far + b * middle), add(4, far - b * middle);
+      weights += 9 * L;
+    } while (++input < end);
+  }
+  pass.ahead = ahead;
+  float* to = pass.products + row * kSide * kPosition;
+  KP_UNROLL for (int j = 0; j < kSide; ++j) {
+    const V scale = splat(g.scale[row] * g.scale[j]);
+    KP_UNROLL for (int t = 0; t < Tiles; ++t) {
+      float* at = to + j * kPosition + t * L;
+      store(at, pass.first ? scale * sum[j][t] : load(at) + scale * sum[j][t]);
+    }
+  }
+}
+
+// tuning: {4, 4, tiles in a block}. One group.
+class Streamed final : public Conv<float> {
+ public:
+  static bool pools(const ConvSpec& spec) { return Tiling::pools(spec, 4, 4); }
+
+  explicit Streamed(const ConvSetup<float>& setup)
+      : g(setup),
+        tiling_(g, 4, 4),
+        filters_(g, 9, [](float* panel, Index, Index c, const float* taps) { copy(panel + c * 9 * L, taps, 9 * L); }, L),
+        grid_(Grid::over(ceil_div(g.n * tiling_.per_image(), kTiles), filters_.count(), g.threads, true)),
+        block_(std::min<Index>(g.tuning.at(2), round_up(g.n * tiling_.per_image(), kTiles))),
+        input_step_(ceil_div(g.c, L) * kVector),
+        inputs_(layout_.add<float>(block_ / kTiles * input_step_)),
+        products_(layout_.add<float>(block_ / kTiles * kVector)) {}
+
+  Index workspace() const override { return grid_.size() * layout_.bytes(); }
+
+  void run(Index images, const float* x, const float* residual, float* y,
+           std::byte* scratch) const override {
+    const Output<float> output{y, g.k, g.biases, residual, g.activation};
+    parallel(grid_.size(), [&](int thread) {
+      float* inputs = inputs_.in(scratch + thread * layout_.bytes());
+      float* products = products_.in(scratch + thread * layout_.bytes());
+      const Range panels = grid_.columns(filters_.count(), thread);
+      if (!panels.size()) return;
+      const Range mine = grid_.rows(images * tiling_.per_image(), thread, kTiles);
+      for (const Range tiles : Blocks(mine, block_, kTiles)) {
+        const Blocks groups(tiles, kTiles, kTiles);
+        for (Index i = 0; i < groups.count(); ++i)
+          tiling_.transform_input(x, groups[i], inputs + i * input_step_, L, kPosition, kVector);
+        for (Index index = panels.begin; index < panels.end; ++index) {
+          const auto& panel = filters_[index];
+          multiply(inputs, groups, filters_.row(panel, 0), products);
+          for (Index i = 0; i < groups.count(); ++i)
+            tiling_.transform_output(products + i * kVector, groups[i], L, kPosition, panel.width,
+                                     output.at(0, panel.first));
+        }
+      }
+    });
+  }
+
+ private:
+  void multiply(const float* inputs, const Blocks& groups, const float* weights, float* products) const {
+    const Index ahead_step = ceil_div(9 * kVectorBytes, 2 * kSide * groups.count());
+    for (Index c = 0; c < g.c; c += kSlice, weights += kSlice * 9 * L) {
+      Pass pass{nullptr, weights, nullptr, std::min(kSlice, g.c - c), c == 0,
+                reinterpret_cast<const char*>(weights + kSlice * 9 * L), ahead_step};
+      for (Index i = 0; i < groups.count(); ++i) {
+        pass.inputs = inputs + i * input_step_ + c / L * kVector;
+        pass.products = products + i * kVector;
+        with_constant<kTiles>(groups[i].size(), [&](auto tiles) KP_LAMBDA {
+          constexpr int Tiles = decltype(tiles)::value;
+          for (int row = 1; row < kSide - 1; ++row) multiply_row<Tiles, true>(pass, row);
+          multiply_row<Tiles, false>(pass, 0), multiply_row<Tiles, false>(pass, kSide - 1);
+        });
+      }
+    }
+  }
+
+  ConvSetup<float> g;
+  Tiling tiling_;
+  Filters<float> filters_;
+  Grid grid_;
+  Index block_, input_step_;
+  Layout layout_;
+  Slot<float> inputs_, products_;
+};
+
+}  // namespace
+
+std::unique_ptr<ConvOp> make_winograd_streamed(const ConvSpec& spec) { return staged<Streamed>(spec); }
+
+}  // namespace kp::KP_ISA
