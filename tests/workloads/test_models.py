@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+from kernelpick import api
 from kernelpick.kernels.errors import DataError
 from kernelpick.kernels.problems import Conv2d, Matmul
 from kernelpick.selector.workloads.files import read_workload
+from kernelpick.selector.workloads.recording import record
 
 onnx = pytest.importorskip("onnx")
 torch = pytest.importorskip("torch")
@@ -109,3 +111,29 @@ def test_an_exported_program(tmp_path, decomposed):
     torch.export.save(program.run_decompositions() if decomposed else program, tmp_path / "m.pt2")
     workload = read_workload(tmp_path / "m.pt2")
     assert (workload.counts, workload.skipped) == (MIXED, {"3-D convolution": 1})
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_recording_sees_what_an_export_does(mode):
+    model = Mixed()
+    with mode(), record() as workload:
+        model(torch.ones(2, 4, 8, 8))
+    model(torch.ones(2, 4, 8, 8))
+    assert (workload.counts, workload.skipped) == (MIXED, {"3-D convolution": 1})
+
+
+def test_recording_names_the_backward_pass():
+    layer = nn.Linear(3, 4)
+    with record() as workload:
+        layer(torch.ones(2, 3, requires_grad=True)).sum().backward()
+    assert workload.counts == {Matmul(2, 4, 3, trans_b=True, constant_b=True): 1}
+    assert workload.skipped == {"backward pass": 2}
+
+
+def test_recording_counts_each_of_our_calls_once():
+    a, problem = np.ones((8, 8), np.float32), Matmul(8, 8, 8)
+    kernels = api.candidates(problem)
+    with record() as workload:
+        for kernel in kernels:
+            api.matmul(a, a, kernel=kernel)
+    assert workload.counts == {problem: len(kernels)}
