@@ -1,0 +1,86 @@
+"""Reads the nodes of a graph that TorchDynamo captured, in whichever way a model spelled them."""
+
+import re
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+_IN_PLACE_OPERATOR = re.compile(r"setitem|i(add|sub|mul|truediv|floordiv|mod|pow|matmul|and|x?or)")
+# Where torch.nn.functional takes `inplace`, if it is given by position.
+_IN_PLACE_POSITION = dict.fromkeys(("relu", "relu6", "silu", "hardswish", "hardsigmoid"), 1)
+_IN_PLACE_POSITION |= {"mish": 1, "selu": 1, "elu": 2, "celu": 2, "leaky_relu": 2, "hardtanh": 3}
+_IN_PLACE_POSITION |= {"threshold": 3, "rrelu": 4}
+
+
+def name(node: Node) -> str:
+    """The name of one of PyTorch's or Python's own functions or methods, and "" for all else."""
+    target = node.target
+    if node.op == "call_method":
+        return str(target).strip("_") if str(target).startswith("__") else str(target)
+    if node.op != "call_function":
+        return ""
+    module = getattr(target, "__module__", None) or ""
+    if module.startswith("torch._ops"):
+        known = module == "torch._ops.aten"
+    else:
+        known = module.partition(".")[0] in ("torch", "_operator", "builtins", "math")
+        known &= not isinstance(target, torch._ops.HigherOrderOperator)
+    return getattr(target, "__name__", "").partition(".")[0] if known else ""
+
+
+def arguments(node: Node, names: str, **defaults: Any) -> dict[str, Any]:
+    """The call's arguments by name. One that is left out has its default, or None."""
+    keys = names.split()
+    given = dict(zip(keys, node.args, strict=False), **node.kwargs)
+    return dict.fromkeys(keys) | defaults | given
+
+
+def mutates(node: Node) -> bool:
+    called = name(node)
+    position = 3 if "dropout" in called else _IN_PLACE_POSITION.get(called, len(node.args))
+    return bool(
+        (called.endswith("_") and called not in ("and_", "or_", "not_", "is_"))
+        or _IN_PLACE_OPERATOR.fullmatch(called)
+        or node.kwargs.get("inplace")
+        or node.kwargs.get("out") is not None
+        or any(flag is True for flag in node.args[position : position + 1])
+    )
+
+
+def example(value: Any) -> Any:
+    """The fake tensor, or other value, that stood for a node while it was traced."""
+    return value.meta.get("example_value") if isinstance(value, Node) else None
+
+
+def holds_tensors(node: Node) -> bool:
+    scalars = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, torch.Size)
+    return not isinstance(example(node), scalars)
+
+
+def is_dense(value: Any, like: Any = None) -> bool:
+    """Whether it is a tensor that kernels can take, with the type and device of `like`."""
+    tensor, other = example(value), example(value if like is None else like)
+    return (
+        isinstance(tensor, torch.Tensor)
+        and isinstance(other, torch.Tensor)
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+        and tensor.dtype in DTYPES
+        and tensor.device.type in ("cpu", "cuda")
+        and (tensor.dtype, tensor.device) == (other.dtype, other.device)
+    )
+
+
+def hints(sizes: Any) -> list[Any]:
+    """Sizes as they were in the traced call. Comparing the symbols would narrow the guards."""
+    return [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
+
+
+def per_axis(value: Any, axes: int) -> tuple[int, ...] | None:
+    """A stride or the like for each axis, or None if it is only known when the graph runs."""
+    values = tuple(value) if isinstance(value, tuple | list) else (value,)
+    values *= axes if len(values) == 1 else 1
+    return values if len(values) == axes and all(type(v) is int for v in values) else None

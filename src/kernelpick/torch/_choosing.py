@@ -1,0 +1,87 @@
+"""Asks the selector on behalf of a layer that runs inside PyTorch."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from ..kernels import registry
+from ..kernels.constraints import DEFAULT, Constraints
+from ..kernels.devices import Device, device_name
+from ..kernels.kernel import Kernel
+from ..kernels.problems import Problem
+from ..selector.choice import Alternative, Choice
+from ..selector.dispatch import default_selector
+
+_TF32 = Constraints(max_error=1e-3)
+# oneDNN allocates its result, which is then copied, and generates code for each new size.
+_VENDOR_CONV_HANDICAP = 1.15
+
+
+class Pick(NamedTuple):
+    kernel: Kernel[Any]
+    choice: Choice
+    provisional: bool = False
+
+
+def current_device(backend: str) -> Device:
+    device = registry.backend(backend).device()
+    return _with_threads(device, torch.get_num_threads()) if backend == "cpu" else device
+
+
+@functools.cache
+def _with_threads(host: Device, threads: int) -> Device:
+    name = device_name(host.processor, host.isa, f"{threads}t")
+    return dataclasses.replace(host, name=name, threads=threads)
+
+
+def choose(problem: Problem, device: Device, packed: Collection[Hashable]) -> Pick | None:
+    """The kernel to plan, or None if PyTorch's own call is the fastest.
+
+    A kernel whose form of the weights is among `packed` is taken over a faster one, unless one
+    call's gain would pay for the other's transform.
+    """
+    choice = default_selector().select(problem, device, _constraints(problem, device))
+    best = registry.kernel(choice.kernel)
+    if choice.source == "pinned":
+        return Pick(best, choice)
+    if best.family == "vendor":
+        choice = _picked(choice, min(_ranked(choice), key=functools.partial(_cost, problem)))
+        best = registry.kernel(choice.kernel)
+    if best.family == "vendor" and (best.backend, best.op) != ("cpu", "conv2d"):
+        return None
+    if packed and best.packing not in packed:
+        limit = (choice.predicted_ms or 0) + best.estimate_prepare_ms(problem, device)
+        for other in choice.alternatives:
+            kernel = registry.kernel(other.kernel)
+            if kernel.packing in packed and _cost(problem, other) <= limit:
+                return Pick(kernel, _picked(choice, other), provisional=True)
+    return Pick(best, choice)
+
+
+def _constraints(problem: Problem, device: Device) -> Constraints:
+    """TF32 is allowed where PyTorch is set to use it, as it is for convolutions by default."""
+    if device.backend != "cuda" or problem.dtype != "float32":
+        return DEFAULT
+    setting = torch.backends.cudnn.conv if problem.op == "conv2d" else torch.backends.cuda.matmul
+    return _TF32 if setting.fp32_precision == "tf32" else DEFAULT
+
+
+def _ranked(choice: Choice) -> list[Alternative]:
+    return [Alternative(choice.kernel, choice.predicted_ms), *choice.alternatives]
+
+
+def _cost(problem: Problem, option: Alternative) -> float:
+    kernel = registry.kernel(option.kernel)
+    # NumPy's BLAS has threads of its own, which would spin on the cores of PyTorch's.
+    if option.predicted_ms is None or type(kernel).__module__.endswith("numpy_blas"):
+        return float("inf")
+    onednn = (kernel.backend, kernel.family, problem.op) == ("cpu", "vendor", "conv2d")
+    return option.predicted_ms * (_VENDOR_CONV_HANDICAP if onednn else 1)
+
+
+def _picked(choice: Choice, option: Alternative) -> Choice:
+    others = tuple(other for other in _ranked(choice) if other.kernel != option.kernel)
+    return dataclasses.replace(choice, **option._asdict(), alternatives=others)

@@ -1,0 +1,153 @@
+"""The TorchDynamo back end."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from . import _calls
+from ._aliasing import RETYPING, Aliasing
+from ._attention import open_attention
+from ._fusion import fuse
+from ._layers import Linear, Product
+from ._program import Operations, Program
+from ._steps import Site
+
+_SHARED = Operations()
+
+
+def backend(graph_module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """What `torch.compile(model, backend="kernelpick")` calls for each graph that it captures."""
+    return compile_graph(graph_module, example_inputs, _SHARED)
+
+
+def compile_graph(
+    module: GraphModule, example_inputs: Sequence[Any], operations: Operations
+) -> Callable[..., Any]:
+    graph = Graph()  # A copy, since Dynamo goes on reading its own.
+    graph.output(graph.graph_copy(module.graph, {}))
+    forward: Callable[..., Any] = module.forward
+    if any(map(_is_foreign, example_inputs)) or any(map(_trains, graph.nodes)):
+        return forward
+    if any(_calls.name(node) in RETYPING for node in graph.nodes):
+        return forward
+    _drop_dropout(graph)
+    open_attention(graph)
+    transparent = Aliasing(graph).is_transparent()
+    fuse(graph)
+    if not any("operation" in node.meta for node in graph.nodes):
+        return forward
+    _keep_layouts(graph, transparent)
+    inputs = [node for node in graph.nodes if node.op == "placeholder"]
+    sized = [index for index, node in enumerate(inputs) if _varies(_calls.example(node))]
+    layers = _call_steps(graph, transparent)
+    for node in graph.nodes:
+        node.meta.clear()
+    return Program(GraphModule(module, graph).forward, layers, sized, operations)
+
+
+def _is_foreign(value: object) -> bool:
+    """A subclass gives operators a meaning of its own."""
+    return isinstance(value, Tensor) and type(value) not in (Tensor, torch.nn.Parameter)
+
+
+def _trains(node: Node) -> bool:
+    called, value = _calls.name(node), _calls.example(node)
+    if "functorch" in (getattr(node.target, "__module__", None) or "") or "dual_level" in called:
+        return True
+    if called == "batch_norm":
+        call = _calls.arguments(node, "input running_mean running_var weight bias training")
+        if call["training"] and call["running_mean"] is not None:
+            return True
+    if "dropout" in called and not _is_idle_dropout(node):
+        return True
+    computed = node.op != "placeholder" and isinstance(value, Tensor)
+    return computed and value.requires_grad and value.grad_fn is not None
+
+
+def _is_idle_dropout(node: Node) -> bool:
+    call = _calls.arguments(node, "input p training", training=True)
+    return call.get("train", call["training"]) is False or call["p"] == 0
+
+
+def _drop_dropout(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        if _calls.name(node).startswith("dropout") and node.args:
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+
+
+def _varies(value: object) -> bool:
+    return isinstance(value, Tensor) and any(isinstance(s, torch.SymInt) for s in value.shape)
+
+
+def _keep_layouts(graph: Graph, transparent: bool) -> None:
+    """Lets images stay channels-last inside the graph, and gives its caller PyTorch's layouts.
+
+    In a graph that could tell the difference, every result goes back to PyTorch's layout.
+    """
+    moved: set[Node] = set()
+    for node in list(graph.nodes):
+        recipe = node.meta.get("operation")
+        if recipe and recipe.kind not in (Linear, Product):
+            moved.add(node)
+        elif not recipe and moved.intersection(node.all_input_nodes):
+            moved.add(node)
+            if transparent and _calls.name(node) in ("view", "view_as"):
+                _view_to_reshape(node)
+    if transparent:
+        bases = Aliasing(graph).bases
+        for node in moved.intersection(graph.output_node().all_input_nodes):
+            if not (_calls.mutates(node) and any(b.op == "placeholder" for b in bases[node])):
+                _restore(graph, node, lambda user: user.op == "output")
+    else:
+        for node in [node for node in moved if "operation" in node.meta]:
+            _restore(graph, node, lambda user: "operation" not in user.meta, for_all=True)
+
+
+def _view_to_reshape(node: Node) -> None:
+    node.op, node.target = "call_method", _calls.name(node).replace("view", "reshape")
+    node.args, node.kwargs = (*node.args, *node.kwargs.values()), {}
+
+
+def _restore(
+    graph: Graph, node: Node, needs: Callable[[Node], bool], for_all: bool = False
+) -> None:
+    value = _calls.example(node)
+    if not isinstance(value, Tensor) or value.layout != torch.strided or value.ndim < 2:
+        return
+    strides = _calls.hints(value.stride())
+    if not any(map(needs, node.users)) or 0 in strides:
+        return
+    axes = range(value.ndim)
+    order = tuple(axes if None in strides else sorted(axes, key=lambda axis: -strides[axis]))
+    with graph.inserting_after(node):
+        restored = graph.call_function(_in_order, (node, order))
+    node.replace_all_uses_with(restored, lambda u: u is not restored and (for_all or needs(u)))
+
+
+def _in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
+    """The tensor, dense, with its axes in memory in this order."""
+    if tensor.permute(order).is_contiguous():
+        return tensor
+    like = {"dtype": tensor.dtype, "device": tensor.device}
+    return torch.empty_permuted(tensor.shape, order, **like).copy_(tensor)
+
+
+def _call_steps(graph: Graph, transparent: bool) -> list[tuple[Any, Site]]:
+    """Makes the graph take a list of steps before its inputs, and call one for each recipe."""
+    aliasing, nodes, layers = Aliasing(graph), list(graph.nodes), list[tuple[Any, Site]]()
+    with graph.inserting_before(nodes[0]):
+        steps = graph.placeholder("kernelpick_steps")
+    for position, node in enumerate(nodes):
+        if recipe := node.meta.get("operation"):
+            reusable = transparent and not aliasing.escapes(node)
+            life = (position, aliasing.last_use[node]) if reusable else None
+            with graph.inserting_before(node):
+                step = graph.call_function(operator.getitem, (steps, len(layers)))
+            node.target, node.args = operator.call, (step, *node.args)
+            layers.append((recipe, Site(recipe.title, life)))
+    return layers

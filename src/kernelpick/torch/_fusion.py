@@ -1,0 +1,266 @@
+"""Finds the runs of calls in a graph that one operation can replace."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import Graph, Node
+from torch.nn import functional
+
+from ._calls import arguments, example, hints, is_dense, mutates, name, per_axis
+from ._layers import Convolution, Linear, Norm, Product, Upsampling
+from ._moves import Join, MaxPool
+from ._operations import Operation
+from ._weights import Weight, evaluated, find_weights, weights_in
+
+_ACTIVATIONS = ("relu", "relu6", "silu", "gelu", "hardswish")
+_CONV_ARGUMENTS = "input weight bias stride padding dilation groups"
+_TRANSPOSED_ARGUMENTS = "input weight bias stride padding output_padding groups dilation"
+_POOL_ARGUMENTS = "input kernel_size stride padding dilation ceil_mode return_indices"
+
+
+@dataclass
+class Recipe:
+    """An operation whose weights are still to be taken from a call's inputs."""
+
+    kind: Callable[..., Operation]
+    operands: list[Node]
+    settings: dict[str, Any] = field(default_factory=dict)
+    title: str = ""
+
+    def inputs(self) -> Iterator[int]:
+        for weight in weights_in(self.settings):
+            yield from weight.inputs()
+
+    def identity(self, inputs: Sequence[Any]) -> Hashable:
+        weights = weights_in(self.settings)
+        plain = [item for item in self.settings.items() if not weights_in(item)]
+        norm = self.settings.get("norm", ())
+        shape = [None if isinstance(part, Weight) else repr(part) for part in norm]
+        return self.kind, *plain, *shape, *(weight.identity(inputs) for weight in weights)
+
+    def build(self, inputs: Sequence[Any]) -> Operation:
+        return self.kind(**evaluated(self.settings, inputs))
+
+
+def _placeholder(*_operands: Any) -> None:
+    """The target of a node that has a recipe, until the graph is made runnable."""
+
+
+def fuse(graph: Graph) -> None:
+    """Replaces runs of calls by single nodes, each with a recipe in `meta["operation"]`."""
+    _Fuser(graph).run()
+
+
+class _Fuser:
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._weights = graph, find_weights(graph)
+
+    def run(self) -> None:
+        matchers: dict[str, Callable[[Node], Recipe | None]] = {
+            "conv1d": self._convolution,
+            "conv2d": self._convolution,
+            "conv_transpose2d": self._upsampling,
+            "linear": self._linear,
+            "addmm": self._addmm,
+            "max_pool2d": self._max_pool,
+        }
+        matchers |= dict.fromkeys(("matmul", "mm", "bmm"), self._product)
+        matchers |= dict.fromkeys(("cat", "concat", "concatenate"), self._join)
+        for node in list(self._graph.nodes):
+            match = None if node._erased or node in self._weights else matchers.get(name(node))
+            recipe = match(node) if match and is_dense(node) and not mutates(node) else None
+            if recipe and all(is_dense(operand, node) for operand in recipe.operands):
+                self._replace(self._extended(recipe, node), recipe)
+        for node in reversed(self._weights):
+            if not node.users and node.op != "placeholder":
+                self._graph.erase_node(node)
+
+    def _replace(self, chain: list[Node], recipe: Recipe) -> None:
+        """The new node stands where the last one did, since a residual may come just before it."""
+        last = chain[-1]
+        modules = list(chain[0].meta.get("nn_module_stack", {}).values())
+        recipe.title = modules[-1][0] if modules else chain[0].name
+        with self._graph.inserting_before(last):
+            fused = self._node(recipe, last)
+            if recipe.kind is Upsampling:
+                fused = self._node(Recipe(Join, [fused], title=recipe.title), last)
+        last.replace_all_uses_with(fused)
+        for node in reversed(chain):
+            self._graph.erase_node(node)
+        if recipe.kind is Join:
+            self._absorb_joins(fused)
+
+    def _node(self, recipe: Recipe, like: Node) -> Node:
+        node = self._graph.call_function(_placeholder, tuple(recipe.operands))
+        node.meta.update(operation=recipe, example_value=example(like))
+        return node
+
+    def _absorb_joins(self, join: Node) -> None:
+        """An upsampled image that is only concatenated goes straight to its place."""
+        for part in join.all_input_nodes:
+            recipe = part.meta.get("operation")
+            if recipe and recipe.kind is Join and len(part.args) == len(part.users) == 1:
+                join.replace_input_with(part, part.args[0])
+                self._graph.erase_node(part)
+
+    def _held(self, like: Node, rank: int, **tensors: Any) -> dict[str, Any] | None:
+        """The weight, of `rank` axes, and the bias, if both are fixed and can be used."""
+        weight, bias = tensors["weight"], tensors.get("bias")
+        given = {key: value for key, value in tensors.items() if value is not None}
+        if not all(is_dense(value, like) and value in self._weights for value in given.values()):
+            return None
+        if example(weight).ndim != rank or (bias is not None and example(bias).ndim != 1):
+            return None
+        outputs = example(like).shape[-1 if rank == 2 else 1 - rank]
+        if bias is not None and hints(example(bias).shape) != hints([outputs]):
+            return None
+        return {key: self._weights[value] for key, value in given.items()}
+
+    def _convolution(self, node: Node) -> Recipe | None:
+        call = arguments(node, _CONV_ARGUMENTS, stride=1, padding=0, dilation=1, groups=1)
+        axes = 1 if name(node) == "conv1d" else 2
+        geometry: dict[str, Any] = {
+            key: per_axis(call[key], axes) for key in ("stride", "dilation")
+        }
+        padding, groups = call["padding"], call["groups"]
+        geometry["padding"] = padding if isinstance(padding, str) else per_axis(padding, axes)
+        held = self._held(node, 2 + axes, weight=call["weight"], bias=call["bias"])
+        if not held or None in geometry.values() or type(groups) is not int:
+            return None
+        settings = held | geometry | {"groups": groups}
+        batched = example(node).ndim == 2 + axes
+        return Recipe(Convolution, [call["input"]], settings) if batched else None
+
+    def _upsampling(self, node: Node) -> Recipe | None:
+        defaults = {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
+        call = arguments(node, _TRANSPOSED_ARGUMENTS, **defaults)
+        held = self._held(node, 4, weight=call["weight"], bias=call["bias"])
+        if not held or example(node).ndim != 4:
+            return None
+        wanted = defaults | {"stride": hints(example(call["weight"]).shape[2:])}
+        tiles = all(per_axis(call[key], 2) == per_axis(wanted[key], 2) for key in wanted)
+        return Recipe(Upsampling, [call["input"]], held) if tiles else None
+
+    def _linear(self, node: Node) -> Recipe | None:
+        call = arguments(node, "input weight bias")
+        held = self._held(node, 2, weight=call["weight"], bias=call["bias"])
+        return Recipe(Linear, [call["input"]], held) if held else None
+
+    def _by_weight(self, node: Node, a: Any, b: Any, bias: Any = None) -> Recipe | None:
+        if not (held := self._held(node, 2, weight=b, bias=bias)):
+            return None
+        return Recipe(Linear, [a], held | {"weight": Weight(None, "t", (held["weight"],))})
+
+    def _addmm(self, node: Node) -> Recipe | None:
+        if len(node.args) != 3 or node.kwargs:
+            return None
+        bias, a, b = node.args
+        return self._by_weight(node, a, b, bias)
+
+    def _product(self, node: Node) -> Recipe | None:
+        if len(node.args) != 2 or not all(is_dense(operand) for operand in node.args):
+            return None
+        matrices = all(example(operand).ndim >= 2 for operand in node.args)
+        general = Recipe(Product, list(node.args)) if matrices else None
+        return self._by_weight(node, *node.args) or general
+
+    def _max_pool(self, node: Node) -> Recipe | None:
+        call = arguments(node, _POOL_ARGUMENTS, padding=0, dilation=1)
+        settings: dict[str, Any] = {
+            "window": per_axis(call["kernel_size"], 2),
+            "stride": per_axis(call["stride"] or call["kernel_size"], 2),
+            "padding": per_axis(call["padding"], 2),
+            "ceil_mode": bool(call["ceil_mode"]),
+        }
+        plain = per_axis(call["dilation"], 2) == (1, 1) and None not in settings.values()
+        plain = plain and is_dense(node) and example(node).ndim == 4
+        return Recipe(MaxPool, [call["input"]], settings) if plain else None
+
+    def _join(self, node: Node) -> Recipe | None:
+        call = arguments(node, "tensors dim")
+        parts = call["tensors"]
+        if call["dim"] not in (1, -3) or not isinstance(parts, list | tuple):
+            return None
+        images = all(is_dense(part) and example(part).ndim == 4 for part in parts)
+        return Recipe(Join, list(parts)) if images and len(parts) > 1 else None
+
+    def _extended(self, recipe: Recipe, first: Node) -> list[Node]:
+        """Takes into the recipe the calls after `first` that a kernel can do as well."""
+        chain = [first]
+        if recipe.kind in (MaxPool, Join):
+            return chain
+        for absorb in (self._norm, self._residual, self._activation, self._pooling):
+            user = _sole_user(chain[-1])
+            if user and is_dense(user, first) and absorb(recipe, chain[-1], user):
+                chain.append(user)
+        return chain
+
+    def _norm(self, recipe: Recipe, value: Node, user: Node) -> bool:
+        if name(user) != "batch_norm" or recipe.kind is Product:
+            return False
+        if user.target is functional.batch_norm:
+            names = "input running_mean running_var weight bias training momentum eps"
+        else:
+            names = "input weight bias running_mean running_var training momentum eps"
+        call = arguments(user, names, training=False, eps=1e-5)
+        parts = [call[key] for key in ("running_mean", "running_var", "weight", "bias")]
+        if (
+            call["input"] is not value
+            or call["training"] is not False
+            or not isinstance(call["eps"], float)
+            or None in parts[:2]
+            or not all(part is None or part in self._weights for part in parts)
+            or (recipe.kind is Linear and example(value).ndim != 2)
+        ):
+            return False
+        mean, variance, scale, shift = map(self._weights.get, parts)
+        recipe.settings["norm"] = Norm(mean, variance, scale, shift, call["eps"])
+        return True
+
+    def _residual(self, recipe: Recipe, value: Node, user: Node) -> bool:
+        adds = name(user) in ("add", "add_", "iadd") and len(user.args) == 2 and not user.kwargs
+        if recipe.kind is not Convolution or not adds:
+            return False
+        left, right = user.args
+        other = right if left is value else left
+        if other is value or not is_dense(other, value) or (mutates(user) and left is other):
+            return False
+        if hints(example(other).shape) != hints(example(value).shape):
+            return False
+        recipe.operands.append(other)
+        return True
+
+    def _activation(self, recipe: Recipe, value: Node, user: Node) -> bool:
+        called = name(user).removesuffix("_")
+        if called in ("hardtanh", "clamp", "clip"):
+            call = arguments(user, "input min_val max_val")
+            bounds = call.get("min", call["min_val"]), call.get("max", call["max_val"])
+            called = {(0, 6): "relu6", (0, None): "relu" * (called != "hardtanh")}.get(bounds, "")
+        if called not in _ACTIVATIONS or user.kwargs.get("approximate", "none") != "none":
+            return False
+        recipe.settings["activation"] = called
+        return True
+
+    def _pooling(self, recipe: Recipe, value: Node, user: Node) -> bool:
+        if name(user) != "max_pool2d" or recipe.kind is not Convolution or recipe.operands[1:]:
+            return False
+        pool = self._max_pool(user)
+        if not pool or tuple(pool.settings.values()) != ((2, 2), (2, 2), (0, 0), False):
+            return False
+        recipe.settings["max_pool"] = True
+        return True
+
+
+def _sole_user(node: Node) -> Node | None:
+    """The only user, if the node's work can be put off until then: nothing between them writes."""
+    if len(node.users) != 1:
+        return None
+    [user] = node.users
+    between = node.next
+    while between is not user:
+        unknown = between.op.startswith("call") and not name(between)
+        if mutates(between) or (unknown and "operation" not in between.meta):
+            return None
+        between = between.next
+    return None if user.kwargs.get("out") is not None else user

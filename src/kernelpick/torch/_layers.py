@@ -1,0 +1,288 @@
+"""The operations that run on a selected kernel, with what follows them fused in."""
+
+import functools
+import math
+import weakref
+from abc import abstractmethod
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..kernels import registry
+from ..kernels.errors import DeviceError, NoKernelError, ProblemError
+from ..kernels.plans import Plan, make_plan
+from ..kernels.problems import Conv2d, Matmul, Problem, Shape
+from ..kernels.strides import dense_strides
+from . import _choosing
+from ._operations import Operation, Task
+
+# A network repeats its layers, and checking a problem costs more than looking it up.
+_conv2d = functools.lru_cache(256)(Conv2d)
+_matmul = functools.lru_cache(256)(Matmul)
+
+
+class Norm(NamedTuple):
+    """Batch normalisation by running statistics."""
+
+    mean: Tensor
+    variance: Tensor
+    scale: Tensor | None
+    shift: Tensor | None
+    eps: float
+
+
+@dataclass(eq=False, kw_only=True)
+class Layer(Operation):
+    """activation(norm(product + bias) + residual), then pooled."""
+
+    weight: Any = None
+    bias: Tensor | None = None
+    norm: Norm | None = None
+    activation: str | None = None
+
+    def __post_init__(self) -> None:
+        self._forms: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+        self._plans: weakref.WeakValueDictionary[Hashable, Plan] = weakref.WeakValueDictionary()
+
+    @abstractmethod
+    def _multiply(self, *operands: Tensor) -> Tensor:
+        """PyTorch's convolution or product, with the bias."""
+
+    @abstractmethod
+    def problem(self, *operands: Tensor) -> Problem | None: ...
+
+    @abstractmethod
+    def _result(self, problem: Any, *operands: Tensor) -> tuple[Shape, Shape]:
+        """The shape that the graph expects, and strides that lay it out as the problem does."""
+
+    @abstractmethod
+    def _arrange(self, problem: Any, *operands: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The operands as a kernel's runner takes them."""
+
+    def _folded(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The norm folded into the bias and a weight whose first axis is the outputs'."""
+        if self.norm is None:
+            return weight, self.bias
+        mean, variance, scale, shift, eps = self.norm
+        gain = (variance.double() + eps).rsqrt() * (1 if scale is None else scale)
+        bias = ((0 if self.bias is None else self.bias.double()) - mean.double()) * gain
+        wide = torch.promote_types(weight.dtype, torch.float32)
+        scaled = weight * gain.to(wide).view(-1, *[1] * (weight.ndim - 1))
+        return scaled.to(weight.dtype), (bias if shift is None else bias + shift).to(weight.dtype)
+
+    @functools.cached_property
+    def _constants(self) -> tuple[Any, Tensor | None]:
+        """The weight and bias that plans are made of."""
+        return None, None
+
+    def _finish(self, y: Tensor, residual: Tensor | None = None) -> Tensor:
+        if self.norm is not None:
+            y = functional.batch_norm(y, *self.norm[:4], eps=self.norm.eps)
+        if residual is not None:
+            y = y.add_(residual) if y.shape == residual.shape else y + residual
+        if self.activation == "gelu":
+            return functional.gelu(y)
+        return getattr(functional, self.activation)(y, inplace=True) if self.activation else y
+
+    def reference(self, *operands: Tensor) -> Tensor:
+        return self._finish(self._multiply(*operands))
+
+    def task(self, operands: Sequence[Tensor], thrifty: bool) -> Task | None:
+        first = operands[0]
+        try:
+            problem = self.problem(*operands)
+            if problem is None or problem.flops == 0:
+                return None
+            with registry.backend(first.device.type).scope(first):
+                device = _choosing.current_device(first.device.type)
+                pick = _choosing.choose(problem, device, self._plans if thrifty else ())
+                if pick is None:
+                    return None
+                constants = (*self._constants, self.activation, self._forms)
+                plan = make_plan(pick.kernel, problem, device, *constants)
+        except (ProblemError, NoKernelError, DeviceError):
+            return None  # PyTorch computes it, or says in its own words what is wrong.
+        if self.weight is not None:
+            self._plans[pick.kernel.packing] = plan
+        direct = runs_directly(pick.kernel)
+        layout = problem.layout if isinstance(problem, Conv2d) else "nchw"
+        planned = problem.output, dense_strides(problem.output, 1, layout)
+        return Task(
+            *self._result(problem, *operands),
+            run=plan._run if direct else functools.partial(_through_plan, plan),
+            takes_arrays=direct,
+            arrange=functools.partial(self._arrange, problem),
+            target=lambda result: result.as_strided(*planned),
+            plan=plan,
+            choice=pick.choice,
+            provisional=pick.provisional,
+        )
+
+
+def runs_directly(kernel: Any) -> bool:
+    """Whether its runner needs no stream, and always fills the array that it is given."""
+    return bool(kernel.backend == "cpu" and kernel.family != "vendor")
+
+
+def _through_plan(plan: Plan, first: Tensor, second: Tensor | None, result: Tensor) -> None:
+    if isinstance(plan.problem, Conv2d):
+        plan(first, result, residual=second)
+    else:
+        plan(first, second, result)
+
+
+def channels_last(images: Tensor) -> Tensor:
+    """1-D data becomes images of one row."""
+    if images.ndim == 3:
+        images = images.unsqueeze(2)
+    return images.contiguous(memory_format=torch.channels_last)
+
+
+@dataclass(eq=False, kw_only=True)
+class Convolution(Layer):
+    """In one or two dimensions. Its operands are x and, if one is fused, a residual."""
+
+    stride: Shape
+    padding: Shape | str
+    dilation: Shape
+    groups: int
+    max_pool: bool = False
+
+    def _multiply(self, *operands: Tensor) -> Tensor:
+        convolve = functional.conv2d if self.weight.ndim == 4 else functional.conv1d
+        geometry = self.stride, self.padding, self.dilation, self.groups
+        return convolve(operands[0], self.weight, self.bias, *geometry)
+
+    def reference(self, *operands: Tensor) -> Tensor:
+        y = self._finish(self._multiply(*operands), *operands[1:])
+        return functional.max_pool2d(y, 2) if self.max_pool else y
+
+    @functools.cached_property
+    def _constants(self) -> tuple[Any, Tensor | None]:
+        weight, bias = self._folded(self.weight)
+        return (weight if weight.ndim == 4 else weight.unsqueeze(2)).contiguous(), bias
+
+    def problem(self, *operands: Tensor) -> Problem | None:
+        x, *residual = operands
+        shapes = tuple(x.shape), tuple(self.weight.shape)
+        stride, padding, dilation = self.stride, self.padding, self.dilation
+        if x.ndim == 3:
+            shapes = tuple((*shape[:2], 1, shape[2]) for shape in shapes)  # type: ignore[assignment]
+            stride, dilation = (1, *stride), (1, *dilation)
+            padding = padding if isinstance(padding, str) else (0, *padding)
+        geometry = stride, padding, dilation, self.groups
+        problem = _conv2d(*shapes, *geometry, x.dtype, "nhwc", max_pool=self.max_pool)
+        broadcasts = residual and residual[0].shape != self._result(problem, x)[0]
+        return None if broadcasts else problem
+
+    def _result(self, problem: Any, *operands: Tensor) -> tuple[Shape, Shape]:
+        shape, strides = problem.output, dense_strides(problem.output, 1, "nhwc")
+        if operands[0].ndim == 3:
+            return (*shape[:2], shape[3]), (*strides[:2], strides[3])
+        return shape, strides
+
+    def _arrange(self, problem: Any, *operands: Tensor) -> tuple[Tensor, Tensor | None]:
+        return channels_last(operands[0]), channels_last(operands[1]) if operands[1:] else None
+
+
+@dataclass(eq=False, kw_only=True)
+class Upsampling(Layer):
+    """A transposed convolution whose stride is its filter's size, so that no outputs overlap.
+
+    That is a 1x1 convolution to each pixel of a block. The result is (N, K, H, R, W, S).
+    """
+
+    def _multiply(self, *operands: Tensor) -> Tensor:
+        stride = self.weight.shape[2:]
+        return functional.conv_transpose2d(operands[0], self.weight, self.bias, stride)
+
+    def reference(self, *operands: Tensor) -> Tensor:
+        r, s = self.weight.shape[2:]
+        return super().reference(*operands).unflatten(3, (-1, s)).unflatten(2, (-1, r))
+
+    @functools.cached_property
+    def _constants(self) -> tuple[Any, Tensor | None]:
+        c, _, r, s = self.weight.shape
+        weight, bias = self._folded(self.weight.transpose(0, 1))
+        weight = weight.permute(2, 3, 0, 1).reshape(-1, c, 1, 1).contiguous()
+        return weight, None if bias is None else bias.repeat(r * s)
+
+    def problem(self, *operands: Tensor) -> Problem | None:
+        [x], (c, *block) = operands, self.weight.shape
+        return _conv2d(tuple(x.shape), (math.prod(block), c, 1, 1), dtype=x.dtype, layout="nhwc")
+
+    def _result(self, problem: Any, *operands: Tensor) -> tuple[Shape, Shape]:
+        (n, _, h, w), (_, k, r, s) = problem.output, self.weight.shape
+        image, _, row, pixel = dense_strides(problem.output, 1, "nhwc")
+        return (n, k, h, r, w, s), (image, 1, row, s * k, pixel, k)
+
+    def _arrange(self, problem: Any, *operands: Tensor) -> tuple[Tensor, Tensor | None]:
+        return channels_last(operands[0]), None
+
+
+@dataclass(eq=False, kw_only=True)
+class Linear(Layer):
+    def _multiply(self, *operands: Tensor) -> Tensor:
+        return functional.linear(operands[0], self.weight, self.bias)
+
+    @functools.cached_property
+    def _constants(self) -> tuple[Any, Tensor | None]:
+        weight, bias = self._folded(self.weight)
+        return weight.t(), bias
+
+    def problem(self, *operands: Tensor) -> Problem | None:
+        [x], (n, k) = operands, self.weight.shape
+        m, trans_b = math.prod(x.shape[:-1]), self.weight.stride(1) == 1
+        fits = x.shape[-1] == k
+        return _matmul(m, n, k, 1, False, trans_b, x.dtype, constant_b=True) if fits else None
+
+    def _result(self, problem: Any, *operands: Tensor) -> tuple[Shape, Shape]:
+        shape = (*operands[0].shape[:-1], problem.n)
+        return shape, dense_strides(shape, 1)
+
+    def _arrange(self, problem: Any, *operands: Tensor) -> tuple[Tensor, Tensor | None]:
+        return operands[0].contiguous().view(1, problem.m, problem.k), None
+
+
+@dataclass(eq=False, kw_only=True)
+class Product(Layer):
+    """Of two stacks of matrices, which both change from call to call."""
+
+    def _multiply(self, *operands: Tensor) -> Tensor:
+        return torch.matmul(*operands)
+
+    def problem(self, *operands: Tensor) -> Problem | None:
+        a, b = operands
+        (m, k), (depth, n) = a.shape[-2:], b.shape[-2:]
+        if k != depth:
+            return None
+        flags = (each.stride(-2) == 1 != each.stride(-1) for each in operands)
+        return _matmul(m, n, k, math.prod(_stack(a, b)), next(flags), next(flags), a.dtype)
+
+    def _result(self, problem: Any, *operands: Tensor) -> tuple[Shape, Shape]:
+        shape = (*_stack(*operands), problem.m, problem.n)
+        return shape, dense_strides(shape, 1)
+
+    def _arrange(self, problem: Any, *operands: Tensor) -> tuple[Tensor, Tensor | None]:
+        a, b = operands
+        stack = _stack(a, b)
+        return _matrices(a, stack, problem.trans_a), _matrices(b, stack, problem.trans_b)
+
+
+def _stack(a: Tensor, b: Tensor) -> Shape:
+    left, right = a.shape[:-2], b.shape[:-2]
+    return tuple(left if left == right else torch.broadcast_shapes(left, right))
+
+
+def _matrices(operand: Tensor, stack: Shape, transposed: bool) -> Tensor:
+    """With three axes and contiguous rows or columns; copied only if it must be."""
+    stored = operand.mT if transposed else operand
+    size = stored.shape[-2:]
+    stored = stored.expand(*stack, *size).reshape(-1, *size)
+    if stored.stride(2) != 1 or stored.stride(1) < size[1]:
+        stored = stored.contiguous()
+    return stored.mT if transposed else stored

@@ -1,0 +1,81 @@
+"""The operations between convolutions that only move data, into reused channels-last buffers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..kernels.cpu import _native
+from ..kernels.problems import Shape
+from ..kernels.strides import dense_strides
+from ._operations import Operation, Task
+
+
+@dataclass(eq=False)
+class MaxPool(Operation):
+    window: Shape
+    stride: Shape
+    padding: Shape
+    ceil_mode: bool
+
+    def reference(self, *operands: Tensor) -> Tensor:
+        geometry = self.window, self.stride, self.padding
+        return functional.max_pool2d(operands[0], *geometry, ceil_mode=self.ceil_mode)
+
+    def task(self, operands: Sequence[Tensor], thrifty: bool) -> Task | None:
+        [x] = operands
+        if not (x.is_cpu and x.dtype == torch.float32 and x.numel() and x.stride(1) == 1):
+            return None
+        shape = (*x.shape[:2], self._outputs(x.shape[2], 0), self._outputs(x.shape[3], 1))
+        if min(shape) < 1:
+            return None
+        sizes = (*x.shape, *shape[2:], *self.window, *self.stride, *self.padding)
+        threads = torch.get_num_threads()
+
+        def run(images: Any, pooled: Any) -> None:
+            _native.max_pool(images, pooled, sizes, threads)
+
+        def arrange(images: Tensor) -> list[Tensor]:
+            return [images.contiguous(memory_format=torch.channels_last)]
+
+        return Task(shape, dense_strides(shape, 1, "nhwc"), run, True, arrange)
+
+    def _outputs(self, size: int, axis: int) -> int:
+        stride, padding = self.stride[axis], self.padding[axis]
+        steps = (size + 2 * padding - self.window[axis] + self.ceil_mode * (stride - 1)) // stride
+        # A last window that would start in the padding is dropped.
+        return steps if self.ceil_mode and steps * stride >= size + padding else steps + 1
+
+
+class Join(Operation):
+    """Concatenates images along their channels. An `Upsampling`'s blocks become pixels here."""
+
+    def reference(self, *operands: Tensor) -> Tensor:
+        return torch.cat([each.reshape(_image_shape(each)) for each in operands], 1)
+
+    def task(self, operands: Sequence[Tensor], thrifty: bool) -> Task | None:
+        shapes = [_image_shape(each) for each in operands]
+        if len({(n, h, w) for n, _, h, w in shapes}) > 1:
+            return None
+        if not any(each.stride(1) == 1 for each in operands):
+            return None
+        widths = [shape[1] for shape in shapes]
+        shape = (shapes[0][0], sum(widths), *shapes[0][2:])
+        sizes = [each.shape for each in operands]
+
+        def run(*tensors: Tensor) -> None:
+            *parts, joined = tensors
+            for part, size, place in zip(parts, sizes, joined.split(widths, 1), strict=True):
+                place.view(size).copy_(part)
+
+        return Task(shape, dense_strides(shape, 1, "nhwc"), run, False)
+
+
+def _image_shape(images: Tensor) -> Shape:
+    if images.ndim == 4:
+        return tuple(images.shape)
+    n, k, h, r, w, s = images.shape
+    return n, k, h * r, w * s

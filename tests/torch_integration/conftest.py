@@ -1,0 +1,42 @@
+import pytest
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    yield
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def steps():
+    """The steps that run, in order."""
+    from kernelpick.torch._program import interceptor
+
+    seen = []
+
+    def note(step, *operands):
+        seen.append(step)
+        return step(*operands)
+
+    token = interceptor.set(note)
+    yield seen
+    interceptor.reset(token)
+
+
+@pytest.fixture
+def check():
+    """Asserts that a module gives another's values, shapes and layouts."""
+    from torch.utils._pytree import tree_leaves
+
+    def same(fast, model, *inputs, tolerance=1e-4):
+        with torch.no_grad():
+            got, wanted = (tree_leaves(f(*(x.clone() for x in inputs))) for f in (fast, model))
+        for ours, theirs in zip(got, wanted, strict=True):
+            scale = float(theirs.abs().max()) if theirs.numel() else 0
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * scale)
+            assert ours.is_contiguous() or not theirs.is_contiguous()
+
+    return same

@@ -1,0 +1,219 @@
+"""What is fused, what is left, and that the result is eager PyTorch's either way."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from kernelpick.torch import _choosing, _layers, optimize
+
+
+def norm(channels, kind=nn.BatchNorm2d, **options):
+    layer = kind(channels, **options)
+    for tensor in (*layer.parameters(), layer.running_mean, layer.running_var):
+        nn.init.uniform_(tensor, 0.5, 1.5)
+    return layer
+
+
+class Net(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.a, self.b = nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 8, 1, bias=False)
+        self.norm, self.plain_norm = norm(8), norm(8, affine=False)
+        self.up, self.overlapping = (
+            nn.ConvTranspose2d(8, 8, (2, 3), (2, 3)),
+            nn.ConvTranspose2d(8, 2, 3),
+        )
+        self.line, self.line_norm = nn.Conv1d(8, 8, 4, padding="same"), norm(8, nn.BatchNorm1d)
+        self.linear = nn.Linear(8, 8)
+        self.normed = nn.utils.parametrizations.weight_norm(nn.Conv2d(8, 8, 3, 2, groups=4))
+        self.attention = nn.MultiheadAttention(8, 2, batch_first=True)
+        self.encoder = nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def residual(m, x):
+    y = m.norm(m.a(x))
+    y += x
+    return F.relu(y, inplace=True)
+
+
+def write_before_the_add(m, x):
+    y = m.a(x)
+    x.mul_(2)
+    return y + x
+
+
+def add_into_the_input(m, x):
+    view = x[:, :2]
+    x += m.a(x)
+    return view * 1
+
+
+def write_through_a_view(m, x):
+    y = m.a(x)
+    y.view(-1)[:100].zero_()
+    return m.b(y)
+
+
+def view_outlives_its_base(m, x):
+    half = m.a(x)[:, :4]
+    return m.a(m.b(m.a(m.b(x))))[:, 4:] * half
+
+
+def graph_break(m, x):
+    y = m.a(x)
+    return m.b(y).view(-1) if y.abs().sum().item() > 0 else y
+
+
+def tokens(x):
+    return x.flatten(2).transpose(1, 2)
+
+
+def masked_attention(m, x):
+    queries, keys = tokens(x[:, :, :2]), tokens(x)
+    mask = (queries @ keys.mT).repeat_interleave(2, 0)
+    return m.attention(queries, keys, keys, keys[..., 0], False, mask)[0]
+
+
+# Each with what its steps must be: the operation, and what is fused into it.
+CASES = {
+    "residual": (residual, ["Convolution norm residual relu"]),
+    "shortcut": (
+        lambda m, x: torch.add(m.a(x), m.plain_norm(m.b(x))).relu(),
+        ["Convolution norm", "Convolution residual relu"],
+    ),
+    "pool": (lambda m, x: F.max_pool2d(F.relu6(m.a(x)), 2), ["Convolution relu6 max_pool"]),
+    "activations": (
+        lambda m, x: F.hardtanh(m.a(F.gelu(m.b(F.hardswish(m.a(F.silu(m.b(x))))))), 0.0, 6.0),
+        [f"Convolution {name}" for name in ("silu", "hardswish", "gelu", "relu6")],
+    ),
+    "other activations": (
+        lambda m, x: F.hardtanh(m.a(F.gelu(m.b(x), approximate="tanh"))),
+        ["Convolution"] * 2,
+    ),
+    "dropout": (lambda m, x: F.dropout(m.a(x), 0.5, False).relu(), ["Convolution relu"]),
+    "other pools": (
+        lambda m, x: F.max_pool2d(F.max_pool2d(m.a(x), 3, 2, 1), 2, ceil_mode=True),
+        ["Convolution", "MaxPool", "MaxPool"],
+    ),
+    "two users": (lambda m, x: [(y := m.a(x)).relu(), y], ["Convolution"]),
+    "scaled add": (lambda m, x: torch.add(m.a(x), x, alpha=2), ["Convolution"]),
+    "broadcast add": (lambda m, x: m.a(x) + x.mean((2, 3), keepdim=True), ["Convolution"]),
+    "doubled": (lambda m, x: (y := m.a(x)) + y, ["Convolution"]),
+    "upsampling": (lambda m, x: m.norm(m.up(x)).relu(), ["Upsampling norm relu", "Join"]),
+    "skip connection": (
+        lambda m, x: torch.cat([F.interpolate(m.a(x), scale_factor=(2, 3)), m.up(x)], 1),
+        ["Convolution", "Upsampling", "Join"],
+    ),
+    "overlapping upsampling": (lambda m, x: m.overlapping(m.a(x)), ["Convolution"]),
+    "1-D": (
+        lambda m, x: m.line(m.line_norm(m.line(y := x.flatten(2))) + y),
+        ["Convolution norm residual", "Convolution"],
+    ),
+    "computed weight": (lambda m, x: m.normed(x), ["Convolution"]),
+    "weight from the input": (lambda m, x: F.conv2d(m.a(x), x[:, :, :2, :2]), ["Convolution"]),
+    "unbatched": (lambda m, x: m.a(x[0]), []),
+    "linear": (
+        lambda m, x: F.gelu(m.linear(m.a(x).permute(0, 2, 3, 1))),
+        ["Convolution", "Linear gelu"],
+    ),
+    "linear with a norm": (lambda m, x: m.line_norm(m.linear(x.view(-1, 8))), ["Linear norm"]),
+    "products by weights": (
+        lambda m, x: torch.addmm(m.linear.bias, x.view(-1, 8) @ m.linear.weight.T, m.linear.weight),
+        ["Linear"] * 2,
+    ),
+    "products": (
+        lambda m, x: torch.matmul((x @ x.mT).softmax(-1), m.a(x)[:1]),
+        ["Product", "Convolution", "Product"],
+    ),
+    "attention": (lambda m, x: m.attention(t := tokens(x), t, t)[0], ["Linear"] * 2),
+    "attention weights": (lambda m, x: m.attention(t := tokens(x), t, t), []),
+    "masked attention": (masked_attention, ["Product"] + ["Linear"] * 4),
+    "encoder": (lambda m, x: m.encoder(tokens(x)), ["Linear", "Linear", "Linear gelu", "Linear"]),
+    "view": (lambda m, x: m.a(x).relu_().view(x.shape[0], -1), ["Convolution relu"]),
+    "strides": (lambda m, x: m.a(x).as_strided((5, 5), (7, 1)), ["Convolution"]),
+    "reshape in place": (lambda m, x: m.a(x).transpose_(1, 2) * 2, []),
+    "write before the add": (write_before_the_add, ["Convolution"]),
+    "add into the input": (add_into_the_input, ["Convolution"]),
+    "write through a view": (write_through_a_view, ["Convolution"] * 2),
+    "view outlives its base": (view_outlives_its_base, ["Convolution"] * 5),
+    "graph break": (graph_break, ["Convolution"] * 2),
+}
+
+
+def described(step):
+    layer = step.operation
+    words = [type(layer).__name__, getattr(layer, "norm", None) and "norm"]
+    words.append(isinstance(layer, _layers.Convolution) and step._shapes[1:] and "residual")
+    words += [getattr(layer, "activation", None), getattr(layer, "max_pool", None) and "max_pool"]
+    return " ".join(filter(None, words))
+
+
+@pytest.fixture(autouse=True)
+def own_kernels(monkeypatch):
+    """These layers are so small that PyTorch might otherwise keep them."""
+    cost = _choosing._cost
+    monkeypatch.setattr(_choosing, "_cost", lambda p, o: cost(p, o) + 1e9 * ("vendor" in o.kernel))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("name", CASES)
+def test_graph(name, check, steps, monkeypatch):
+    function, expected = CASES[name]
+    model, x = Net(function).eval(), torch.randn(2, 8, 10, 12)
+    fast = optimize(model, (x,))
+    assert [described(step) for step in steps] == expected
+    assert all(step.task.plan for step in steps if isinstance(step.operation, _layers.Layer))
+    for shape in (x.shape, (3, 8, 7, 9), x.shape):
+        check(fast, model, torch.randn(shape))
+    # A GPU's tensors go through each plan's own call, into memory from PyTorch's allocator.
+    monkeypatch.setattr(_layers, "runs_directly", lambda kernel: False)
+    monkeypatch.setattr("kernelpick.torch._steps.Step.place", lambda *_: None)
+    check(fast, model, torch.randn(2, 8, 6, 5))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.bfloat16, 3e-2), (torch.float16, 4e-3)]
+)
+def test_other_dtypes(dtype, tolerance, check, steps):
+    model = Net(lambda m, x: m.linear(m.b(residual(m, x)))).eval().to(dtype)
+    x = torch.randn(2, 8, 8, 8, dtype=dtype)
+    check(optimize(model, (x,)), model, x, tolerance=tolerance)
+    assert {step.task.plan.problem.dtype for step in steps} == {str(dtype).removeprefix("torch.")}
+
+
+def test_a_channels_last_caller_gets_channels_last(check):
+    model, x = Net(residual).eval(), torch.randn(2, 8, 6, 6).to(memory_format=torch.channels_last)
+    fast = optimize(model, x)
+    check(fast, model, x)
+    assert fast(x).stride() == model(x).stride()
+
+
+def test_sizes_that_depend_on_the_data(check):
+    model = Net(lambda m, x: m.linear(m.linear((y := x.view(-1, 8))[y[:, 0] > 0])) * 2).eval()
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        fast = optimize(model, torch.randn(40, 8))
+        for x in (torch.ones(40, 8), torch.randn(40, 8), -torch.ones(40, 8), torch.ones(40, 8)):
+            check(fast, model, x)
+
+
+def test_a_weight_that_the_graph_writes_is_not_packed():
+    def decaying(m, x):
+        m.b.weight.mul_(0.5)
+        return m.b(x)
+
+    model, x = Net(decaying).eval(), torch.randn(1, 8, 4, 4)
+    with torch.no_grad():
+        y = torch.compile(model, backend="kernelpick")(x)
+        torch.testing.assert_close(y, model.b(x))
+
+
+def test_autocast_stays_with_pytorch(check):
+    model, x = Net(residual).eval(), torch.randn(1, 8, 6, 6)
+    fast = optimize(model, x)
+    with torch.autocast("cpu"):
+        check(fast, model, x, tolerance=0)

@@ -1,0 +1,216 @@
+"""The promises of `optimize` and the back end: weights, sizes, threads and gradients."""
+
+import copy
+import gc
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.utils import counters
+
+from kernelpick.kernels.errors import KernelpickWarning, OperandError
+from kernelpick.selector.workloads.recording import record
+from kernelpick.torch import _choosing, _layers, _program, explain, optimize
+
+
+def network():
+    stem = nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()
+    return nn.Sequential(*stem, nn.Conv2d(16, 16, 3, padding=1), nn.Conv2d(16, 4, 1)).eval()
+
+
+def compiled(model, _example):
+    return torch.compile(model, backend="kernelpick")
+
+
+both = pytest.mark.parametrize("wrap", [optimize, compiled])
+
+
+@pytest.fixture
+def x():
+    return torch.randn(1, 3, 16, 16)
+
+
+@both
+def test_results_are_never_overwritten_and_the_model_is_unchanged(wrap, x, steps):
+    model = network()
+    state, text = copy.deepcopy(model.state_dict()), repr(model)
+    with torch.no_grad():
+        fast = wrap(model, x)
+        inputs = [torch.randn_like(x).to(memory_format=torch.channels_last) for _ in range(3)]
+        results = [fast(each) for each in inputs]
+        torch.testing.assert_close(results, [model(each) for each in inputs], atol=1e-5, rtol=0)
+    torch.testing.assert_close(model.state_dict(), state, atol=0, rtol=0)
+    assert repr(model) == text
+    assert steps
+
+
+@both
+def test_every_way_of_changing_weights_is_followed(wrap, x, check):
+    model = network()
+    fast = wrap(model, x)
+    last_value = {name: value.clone() for name, value in model.state_dict().items()}
+    last_value["3.weight"][-1, -1, 1, 1] = 9
+    changes = [
+        lambda: model.load_state_dict(last_value),
+        lambda: model.load_state_dict(network().state_dict(), assign=True),
+        lambda: model[1].running_var.mul_(3),
+        lambda: model[0].weight.data.mul_(2),
+        lambda: setattr(model[3].weight, "data", torch.randn(16, 16, 3, 3)),
+        lambda: model.__setitem__(4, nn.Conv2d(16, 4, 1).eval()),
+        lambda: model.train()(x) is model.eval(),
+    ]
+    for change in changes:
+        check(fast, model, x)
+        change()
+    check(fast, model, x)
+
+
+def test_weights_without_a_version_are_warned_of(x, check):
+    with torch.inference_mode():
+        model = network()
+        with pytest.warns(KernelpickWarning, match="inference_mode"):
+            fast = optimize(model, x)
+        model.load_state_dict(network().state_dict())
+        with pytest.warns(KernelpickWarning):
+            check(fast, model, x)
+
+
+def test_models_of_one_class_keep_their_own_weights(x, check):
+    models = [network(), network()]
+    for model in models * 2:
+        check(compiled(model, x), model, x)
+
+
+@both
+def test_transformed_weights_go_with_the_model(wrap, x, steps):
+    with torch.no_grad():
+        wrap(network(), x)(x)
+    layer = weakref.ref(steps[0].operation)
+    steps.clear()
+    for _ in range(3):
+        gc.collect()
+    assert layer() is None
+
+
+def test_a_new_size_is_not_traced_and_old_ones_are_forgotten(x, check, steps):
+    model = network()
+    fast = optimize(model, x)
+    first, layers = weakref.ref(steps[0]), [step.operation for step in steps]
+    traces = counters["stats"]["unique_graphs"]
+    for size in range(2, _program.MAX_SIZES + 4):
+        steps.clear()
+        check(fast, model, torch.randn(size % 20 + 1, 3, size, 7))
+        assert [step.operation for step in steps] == layers
+    assert counters["stats"]["unique_graphs"] == traces
+    assert first() is None
+
+
+def test_a_size_that_recurs_gets_the_selectors_first_choice(monkeypatch, steps):
+    model = nn.Conv2d(128, 128, 3, padding=1).eval()
+    with torch.no_grad():
+        fast = optimize(model, torch.randn(1, 128, 2, 2))
+        kind = type(_choosing.registry.kernel(steps[0].task.plan.kernel)).__mro__
+        for base in kind[-4:-2]:
+            monkeypatch.setattr(base, "estimate_prepare_ms", lambda *_: 1e9, raising=False)
+        for _ in range(_program.SETTLE_AFTER + 1):
+            fast(torch.randn(1, 128, 40, 40))
+    problem = steps[-1].task.plan.problem
+    best = _choosing.choose(problem, _choosing.current_device("cpu"), ())
+    assert steps[-1].task.plan.kernel == best.kernel.name
+
+
+def test_buffers_are_reused(x, steps):
+    model = nn.Sequential(*(nn.Conv2d(3, 3, 3, padding=1) for _ in range(7))).eval()
+    optimize(model, x)
+    assert len({step._result.data_ptr() for step in steps[:-1]}) == 2
+
+
+def test_threads_share_a_model(x):
+    model = network()
+    fast, inputs = optimize(model, x), torch.randn(40, *x.shape)
+    with ThreadPoolExecutor(10) as pool:
+        results = list(pool.map(torch.no_grad()(fast), inputs))
+    torch.testing.assert_close(torch.cat(results), model(inputs[:, 0]), atol=1e-5, rtol=0)
+
+
+def test_the_number_of_threads_is_followed(x, check, monkeypatch):
+    model, before, seen = network(), torch.get_num_threads(), []
+    fast, make_plan = optimize(model, x), _layers.make_plan
+    monkeypatch.setattr(_layers, "make_plan", lambda *a: seen.append(a[2].threads) or make_plan(*a))
+    try:
+        torch.set_num_threads(before + 1)
+        check(fast, model, x)
+    finally:
+        torch.set_num_threads(before)
+    assert set(seen) == {before + 1}
+
+
+@both
+@pytest.mark.parametrize(("training", "wanted"), [(True, False), (False, True), (False, False)])
+def test_gradients_are_pytorchs(wrap, training, wanted, x):
+    model = network()
+    twin, fast = copy.deepcopy(model), wrap(model, x)
+    found = []
+    for module in (fast, twin):
+        images = x.clone().requires_grad_(wanted)
+        module.train(training)(images).relu_().square().sum().backward()
+        found.append([images.grad, *(p.grad for p in module.parameters()), *module.buffers()])
+    exact = {"atol": 0, "rtol": 0} if training or wanted else {"atol": 1e-4, "rtol": 1e-4}
+    torch.testing.assert_close(*found, **exact)
+
+
+def test_inference_is_fast_without_no_grad(x, steps):
+    fast = optimize(network(), x)
+    steps.clear()
+    assert fast(x).requires_grad
+    assert len(steps) == 3
+
+
+def test_the_example_leaves_no_trace(x):
+    class Counting(nn.Conv2d):
+        def forward(self, images):
+            self.calls += 1
+            return super().forward(images.relu_())
+
+    model, training, before = Counting(3, 4, 1).eval(), network().train(), x.clone()
+    model.register_buffer("calls", torch.zeros(1))
+    optimize(model, x), optimize(training, x)
+    assert model.calls == training[1].num_batches_tracked == 0
+    assert torch.equal(x, before)
+
+
+def test_it_stands_in_for_the_model(x, check):
+    model = network()
+    model.labels = ["cat"]
+    fast = optimize(model, {"input": x})
+    fast.load_state_dict(network().state_dict())
+    assert (fast.labels, list(fast.state_dict())) == (["cat"], list(model.state_dict()))
+    check(pickle.loads(pickle.dumps(fast)), model, x)
+    model[3].register_forward_hook(lambda module, args, y: -y)
+    check(fast, model, x)
+
+
+def test_wrong_inputs_get_pytorchs_error(x, check):
+    model = network()
+    fast = optimize(model, x)
+    with pytest.raises(RuntimeError, match="to have 3 channels, but got 5"):
+        fast(torch.ones(1, 5, 8, 8))
+    check(fast, model, torch.ones(0, 3, 8, 8))
+    with pytest.raises(OperandError, match=r"must be a torch\.nn\.Module"):
+        optimize("model.pt", x)
+
+
+def test_explain_and_record_see_the_problems_that_run(x, capsys):
+    fast = optimize(network(), x)
+    reports = explain(fast)
+    with record() as workload:
+        fast(x)
+    assert [report.name for report in reports] == ["0", "3", "4"]
+    assert workload.counts == {report.problem: 1 for report in reports}
+    for report, line in zip(reports, capsys.readouterr().out.splitlines()[1:], strict=False):
+        assert f"{report.kernel} " in line
+        assert f" {report.source} " in line
+        assert line.endswith(f"{report.pytorch_ms / report.time_ms:.2f}x")
