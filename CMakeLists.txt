@@ -15,5 +15,5 @@ nanobind_add_module(_native NB_STATIC NOMINSIZE kernels/cpu/native/module.cpp)
 target_link_libraries(_native PRIVATE kernelpick_cpu)
 install(TARGETS _native LIBRARY DESTINATION kernelpick/kernels/cpu)
 
-nanobind_add_module(_forest NB_STATIC NOMINSIZE selector/forest.cpp)
+nanobind_add_module(_forest NB_STATIC NOMINSIZE selector/native/module.cpp)
 install(TARGETS _forest LIBRARY DESTINATION kernelpick/selector)
