@@ -3,14 +3,23 @@
 import difflib
 import functools
 import importlib
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .backend import Backend
-from .errors import DeviceError, NoKernelError
+from .errors import DeviceError, KernelpickWarning, NoKernelError, ProblemError
 from .kernel import Kernel
 
 # Each is a package beside this file that defines BACKEND.
 BACKENDS = ("cpu",)
+
+ENTRY_POINTS = "kernelpick.kernels"
+
+observers: list[Callable[[], None]] = []
+"""Called after a user's kernel is registered."""
+
+_added: dict[str, Kernel[Any]] = {}
 
 
 @functools.cache
@@ -27,14 +36,50 @@ def backend_of(operand: object) -> Backend:
     return backend("cuda" if on_gpu else "cpu")
 
 
+def kernels_of(backend_name: str) -> list[Kernel[Any]]:
+    """The back end's own kernels, and then users'."""
+    _load_entry_points()
+    added = [kernel for kernel in _added.values() if kernel.backend == backend_name]
+    return [*backend(backend_name).kernels(), *added]
+
+
+def register(kernel: Kernel[Any]) -> None:
+    """Adds a user's kernel. It replaces an earlier one of its name, but never a built-in one."""
+    if any(kernel.name == own.name for own in backend(kernel.backend).kernels()):
+        raise ProblemError(f"cannot register {kernel.name}: a built-in kernel has that name", "name")
+    _added[kernel.name] = kernel
+    kernels.cache_clear()
+    all_kernels.cache_clear()
+    for observer in observers:
+        observer()
+
+
+def _load_entry_points() -> None:
+    """Importing an entry point's module registers its kernels."""
+    for entry in _pending_entry_points():
+        try:
+            entry.load()
+        except Exception as error:
+            message = f"passing over the kernels of {entry.value}: {error!r}"
+            warnings.warn(message, KernelpickWarning, stacklevel=2)
+
+
+@functools.cache
+def _pending_entry_points() -> Iterator[Any]:
+    """One iterator for the process, so that each is loaded once, even if loading comes back here."""
+    from importlib import metadata
+
+    return iter(metadata.entry_points(group=ENTRY_POINTS))
+
+
 @functools.cache
 def kernels(backend_name: str, op: str) -> dict[str, Kernel[Any]]:
-    return {kernel.name: kernel for kernel in backend(backend_name).kernels() if kernel.op == op}
+    return {kernel.name: kernel for kernel in kernels_of(backend_name) if kernel.op == op}
 
 
 @functools.cache
 def all_kernels() -> dict[str, Kernel[Any]]:
-    return {kernel.name: kernel for name in BACKENDS for kernel in backend(name).kernels()}
+    return {kernel.name: kernel for name in BACKENDS for kernel in kernels_of(name)}
 
 
 def kernel(name: str) -> Kernel[Any]:

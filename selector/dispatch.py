@@ -1,64 +1,242 @@
-"""Answers from a pin, a measurement, a model or an estimate: the first with a kernel to offer."""
+"""The selector: finds a request's device, and keeps that device's state and answers in memory."""
 
+import dataclasses
 import functools
+import os
+import threading
+import weakref
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..kernels import registry
 from ..kernels.constraints import DEFAULT, Constraints
 from ..kernels.devices import Device
-from ..kernels.errors import DeviceError, NoKernelError
-from ..kernels.problems import Problem
-from .choice import Alternative, Choice
+from ..kernels.errors import DataError, DeviceError
+from ..kernels.fields import Fields
+from ..kernels.problems import Conv2d, Matmul, Problem
+from .choice import Choice
+from .chooser import Chooser
+from .eligibility import Request
+from .frozen import Frozen, read_frozen
+from .model import Model
+from .state import State, existing_store, open_store, read_state, warn
+from .store.location import default_location
+from .store.records import Rule, Timing, Timings
+
+CACHED_CHOICES = 8192  # For each device.
+MAX_DEVICES = 64
+
+DeviceLike = Device | str | None
+
+_READER = Fields("select")
+_PLAIN = Request()
+_SELECTORS: "weakref.WeakSet[Selector]" = weakref.WeakSet()
 
 
 class Selector:
+    """A device's first select reads its state. Later ones never wait, even during a `reload`."""
+
     def __init__(self, location: str | Path | None = None) -> None:
-        self._location = location
+        self.location: str | Path | None = location or default_location()
+        """None for a selector without a database."""
+        self._given: Model | None = None
+        self._frozen: Frozen | None = None
+        self._stored_devices: dict[str, Device] | None = None
+        self._choosers: dict[str | None, Chooser] = {}
+        """By device name, and this CPU's also under None."""
+        self._lock = threading.RLock()
+        self._complaint = ""
+        _SELECTORS.add(self)
 
-    def reload(self) -> None:
-        """Takes up what has been stored since."""
-
-    def device(self, device: Device | str | None = None) -> Device:
-        if isinstance(device, Device):
-            return device
-        if device is None or device in registry.BACKENDS:
-            return registry.backend(device or "cpu").device()
-        for known in self.devices():
-            if known.name == device:
-                return known
-        raise DeviceError(f"there is no device named {device!r:.100}")
-
-    def devices(self) -> list[Device]:
-        described = [d for name in registry.BACKENDS for d in registry.backend(name).described()]
-        return [self.device(), *described]
+    @classmethod
+    def from_model(cls, model: Model) -> "Selector":
+        """A selector that has no database, and answers for the model's device."""
+        selector = cls()
+        selector.location, selector._given = None, model
+        selector._stored_devices = {model.device.name: model.device}
+        return selector
 
     def select(
         self,
         problem: Problem,
-        device: Device | str | None = None,
+        device: DeviceLike = None,
         constraints: Constraints = DEFAULT,
         *,
         one_shot: bool = False,
         vendor: bool = True,
         explain: bool = False,
     ) -> Choice:
-        where, ranked, excluded = self.device(device), [], {}
-        for name, kernel in registry.kernels(where.backend, problem.op).items():
-            if reason := kernel.missing() or constraints.exclusion(kernel, problem, where):
-                excluded[name] = reason
-            elif vendor or kernel.family != "vendor":
-                extra = kernel.estimate_prepare_ms(problem, where) if one_shot else 0
-                ranked.append((kernel.estimate_ms(problem, where) + extra, name))
-        if not ranked:
-            raise NoKernelError(f"cannot select for {problem}: every kernel is ruled out")
-        (ms, name), *rest = sorted(ranked)
-        others = tuple(Alternative(name, ms) for ms, name in rest[:4])
-        return Choice(
-            name, "heuristic", ms, others, where.name, excluded=excluded if explain else None
-        )
+        """`one_shot` adds the cost of preparing weights; `vendor=False` keeps to our own kernels."""
+        if not isinstance(problem, (Conv2d, Matmul)):
+            _READER.reject("problem", problem, "problem must be a Conv2d or a Matmul")
+        chooser = (device is None and self._choosers.get(None)) or self._chooser(device)
+        request, key = _PLAIN, problem
+        if constraints is not DEFAULT or one_shot or not vendor:
+            request = Request(constraints, one_shot, vendor)
+            key = (problem, request)  # type: ignore[assignment]
+        if explain:
+            return chooser.explain(problem, request)
+        cache = chooser.cache
+        if (choice := cache.get(key)) is None:
+            if len(cache) >= CACHED_CHOICES:
+                cache.clear()  # An answer takes microseconds: keeping the recent ones costs more.
+            cache[key] = choice = chooser.choose(problem, request)
+        return choice
+
+    def model(self, device: DeviceLike = None) -> Model | None:
+        """The model in force, which may be another device's."""
+        return self._chooser(device).state.model
+
+    def device(self, device: DeviceLike = None) -> Device:
+        """The device that None (this CPU), "cpu", "cuda" or a device's name stands for."""
+        if isinstance(device, Device):
+            return device
+        if device is not None and not isinstance(device, str):
+            _READER.reject("device", device, "device must be cpu, cuda or a device's name")
+        if device is None or device.lower() in registry.BACKENDS:
+            return registry.backend((device or "cpu").lower()).device()
+        if chooser := self._choosers.get(device):
+            return chooser.device
+        known = {other.name: other for other in self.devices()}
+        if device not in known:
+            names = ", ".join((*registry.BACKENDS, *list(known)[:20]))
+            raise DeviceError(f"there is no device named {device!r:.100}: choose from {names}")
+        return known[device]
+
+    def devices(self) -> list[Device]:
+        """This CPU, those in the database, and those that a back end describes."""
+        if (stored := self._stored_devices) is None:
+            with self._lock:
+                try:
+                    stored = self._read_devices()
+                except DataError as error:
+                    self._complain(error)
+                    stored = self._stored_devices = {}
+        described = [d for name in registry.BACKENDS for d in registry.backend(name).described()]
+        best: dict[str, Device] = {}
+        for device in (self.device(), *stored.values(), *described):
+            if device.name not in best or not best[device.name].backend:
+                best[device.name] = device
+        return list(best.values())
+
+    def reload(self, device: DeviceLike = None) -> None:
+        """Takes up what has been stored since: for `device`, or for all that are in use.
+
+        If the database fails, this raises DataError and the old state goes on answering.
+        """
+        with self._lock:
+            if self.location is None:
+                return
+            self._read_devices()
+            in_use = {name: chooser.device for name, chooser in self._choosers.items() if name}
+            if device is not None:
+                named = self.device(device)
+                in_use = {named.name: named}
+            known = {other.name: other for other in self.devices()}
+            for name, old in in_use.items():
+                self._install(self._read(old if old.backend else known.get(name, old)))
+
+    def change_rules(
+        self, device: DeviceLike, add: Sequence[Rule] = (), remove: Sequence[Rule] = ()
+    ) -> int:
+        """Stores the change, and returns how many rules were removed."""
+        with self._lock:
+            state, store = self._chooser(device).state, open_store(self._writable())
+            removed = store.change_rules(state.device, add, remove)
+            self._install(dataclasses.replace(state, rules=store.rules(state.device.name)))
+            return removed
+
+    def record(self, device: Device, problem: Problem, timings: list[Timing]) -> None:
+        """Answers from new timings at once, and stores them if the database allows."""
+        with self._lock:
+            self._chooser(device).remember(problem, timings)
+            try:
+                open_store(self._writable()).add([Timings(device, {problem: timings})], replace=True)
+            except DataError as error:
+                self._complain(error)
+
+    def use_frozen(self, frozen: Frozen | None) -> None:
+        with self._lock:
+            self._frozen = frozen
+            self._rebuild()
+
+    def _writable(self) -> str | Path:
+        if self.location is None:
+            raise DataError("cannot store anything: this selector has no database")
+        return self.location
+
+    def _chooser(self, device: DeviceLike) -> Chooser:
+        wanted = self.device(device)
+        chooser = self._choosers.get(wanted.name)
+        if chooser and (chooser.device is wanted or chooser.device == wanted):
+            return chooser
+        with self._lock:
+            chooser = self._choosers.get(wanted.name)
+            if chooser and chooser.device == wanted:
+                return chooser
+            try:
+                return self._install(self._read(wanted))
+            except DataError as error:
+                self._complain(error)
+                return self._install(read_state(None, wanted))
+
+    def _read(self, device: Device) -> State:
+        if self._given and self._given.device.name == device.name:
+            return State(device, model=self._given)
+        return read_state(existing_store(self.location), device)
+
+    def _read_devices(self) -> dict[str, Device]:
+        store = existing_store(self.location)
+        self._stored_devices = devices = store.devices() if store else {}
+        return devices
+
+    def _install(self, state: State) -> Chooser:
+        chooser = Chooser(state, self._frozen.pins_for(state.device) if self._frozen else {})
+        choosers = self._choosers | {state.device.name: chooser}
+        if state.device == self.device():
+            choosers[None] = chooser
+        if len(choosers) > MAX_DEVICES:
+            del choosers[next(name for name in choosers if name not in (None, state.device.name))]
+        self._choosers = choosers
+        return chooser
+
+    def _rebuild(self) -> None:
+        with self._lock:
+            for name, chooser in self._choosers.items():
+                if name:
+                    self._install(chooser.state)
+
+    def _complain(self, error: DataError) -> None:
+        if str(error) != self._complaint:
+            self._complaint = str(error)
+            warn(f"answering without the database: {error}")
+
+
+def _after_registration() -> None:
+    for selector in list(_SELECTORS):
+        selector._rebuild()
+
+
+def _after_fork() -> None:
+    """The thread that held a lock does not exist in the child."""
+    for selector in list(_SELECTORS):
+        selector._lock = threading.RLock()
+
+
+registry.observers.append(_after_registration)
+os.register_at_fork(after_in_child=_after_fork)
 
 
 @functools.cache
 def default_selector() -> Selector:
     """The process's own. `default_selector.cache_clear()` makes the next call start afresh."""
-    return Selector()
+    measuring = os.environ.get("KERNELPICK_MEASURE") or "0"
+    if Fields("select").one_of("KERNELPICK_MEASURE", measuring, ("0", "1")) == "1":
+        from .profiling.refine import MeasuringSelector
+
+        selector: Selector = MeasuringSelector()
+    else:
+        selector = Selector()
+    if path := os.environ.get("KERNELPICK_PLAN"):
+        selector.use_frozen(read_frozen(Path(path).expanduser()))
+    return selector

@@ -1,9 +1,11 @@
 // Features and forests for Python. A row of features travels as the bytes of its float32 values.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
+#include <utility>
 
 #include "features.h"
 #include "forest.h"
@@ -32,20 +34,6 @@ Features row_of(const nb::bytes& row, std::size_t least) {
   return features;
 }
 
-// Leaves are whole multiples of `unit`.
-struct ScaledForest {
-  Forest trees;
-  double unit;
-
-  std::vector<double> predict(const nb::bytes& row) const {
-    std::vector<std::int32_t> sums(trees.outputs());
-    trees.add(row_of(row, trees.inputs()).data(), sums.data());
-    std::vector<double> outputs(sums.begin(), sums.end());
-    for (double& output : outputs) output *= unit;
-    return outputs;
-  }
-};
-
 struct Box {
   Features low, high;
 
@@ -58,15 +46,22 @@ struct Box {
   }
 };
 
-// The index of the largest output, its value, and the value of the next.
-nb::tuple leaders(const ScaledForest& forest, const nb::bytes& row) {
-  const std::vector<double> outputs = forest.predict(row);
-  const std::size_t first = std::max_element(outputs.begin(), outputs.end()) - outputs.begin();
-  double second = 0;
-  for (std::size_t i = 0; i < outputs.size(); ++i) {
-    if (i != first) second = std::max(second, outputs[i]);
-  }
-  return nb::make_tuple(first, outputs[first], second);
+std::vector<double> sums(const Forest& forest, const nb::bytes& row) {
+  std::vector<double> outputs(forest.outputs());
+  forest.predict(row_of(row, forest.inputs()).data(), outputs.data());
+  return outputs;
+}
+
+std::vector<double> scores(const Scorer& scorer, const nb::bytes& row) {
+  return scorer.predict(row_of(row, scorer.inputs()).data());
+}
+
+// The index of the highest score, that score, and the next.
+nb::tuple leaders(const Scorer& scorer, const nb::bytes& row) {
+  std::vector<double> all = scores(scorer, row);
+  const auto first = std::max_element(all.begin(), all.end());
+  const double highest = std::exchange(*first, 0);
+  return nb::make_tuple(first - all.begin(), highest, *std::max_element(all.begin(), all.end()));
 }
 
 }  // namespace
@@ -84,15 +79,19 @@ NB_MODULE(_forest, module) {
                                     std::max<Size>(units, 1)));
   });
 
-  nb::class_<ScaledForest>(module, "Forest")
+  nb::class_<Forest>(module, "Forest")
       .def("__init__",
-           [](ScaledForest* self, nb::bytes splits, nb::bytes thresholds, nb::bytes leaves,
-              double unit, std::size_t inputs, std::size_t outputs) {
-             new (self) ScaledForest{{values_of<std::int16_t>(splits), values_of<float>(thresholds),
-                                      values_of<std::int16_t>(leaves), inputs, outputs},
-                                     unit};
+           [](Forest* self, nb::bytes splits, nb::bytes thresholds, nb::bytes leaves, double unit,
+              std::size_t inputs, std::size_t outputs) {
+             new (self) Forest(values_of<std::int16_t>(splits), values_of<float>(thresholds),
+                               values_of<std::int16_t>(leaves), unit, inputs, outputs);
            })
-      .def("predict", &ScaledForest::predict)
+      .def("predict", &sums);
+
+  nb::class_<Scorer>(module, "Scorer")
+      .def(nb::init<std::size_t>())
+      .def("add", &Scorer::add, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("predict", &scores)
       .def("leaders", &leaders);
 
   nb::class_<Box>(module, "Box")

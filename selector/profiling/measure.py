@@ -26,7 +26,7 @@ from .trial import Trial
 _DROP_AT = (2.5, 1.5, 1.25, 1.15, 1.1, 1.1, 0.0)
 _SAMPLE_MS = 0.2  # Shorter calls are timed several at once.
 _SELF_WARMING_MS = 4.0  # A call this long hides what the kernel before it left in the caches.
-_HOPELESS = 6.0  # Times the best estimate.
+HOPELESS = 6.0  # Times the best estimate.
 
 
 def contenders(
@@ -41,7 +41,7 @@ def contenders(
     usable.sort(key=estimates.__getitem__)
     allowed = [k for k in usable if not DEFAULT.exclusion(k, problem, device)] or usable
     kept = [k for k in allowed if k.exact][:1] + [k for k in allowed if k.family == "vendor"][:1]
-    return [k for k in usable if k in kept or estimates[k] <= _HOPELESS * estimates[allowed[0]]]
+    return [k for k in usable if k in kept or estimates[k] <= HOPELESS * estimates[allowed[0]]]
 
 
 @dataclass

@@ -45,7 +45,7 @@ def profile(
     start, progress = time.monotonic(), Progress()
     deadline = start + budget_s
     if kernels is None:
-        kernels = [k for k in registry.backend(device.backend).kernels() if not k.missing()]
+        kernels = [k for k in registry.kernels_of(device.backend) if not k.missing()]
     stored = store.timings(device.name).rows
     setup_failures = 0
     with Worker(device) as worker:
@@ -61,7 +61,7 @@ def profile(
                 continue
             rows: list[Timing] = []
             try:
-                _measure_around_failures(worker, problem, due, patience_s, deadline, rows)
+                measure_around_failures(worker, problem, due, patience_s, deadline, rows)
                 setup_failures = 0
             except TimeoutError:
                 progress.out_of_time = True
@@ -81,7 +81,7 @@ def profile(
     return progress
 
 
-def _measure_around_failures(
+def measure_around_failures(
     worker: Worker,
     problem: Problem,
     kernels: list[Kernel[Any]],

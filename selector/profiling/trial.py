@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...kernels import reference
-from ...kernels.dtypes import narrow, widen
+from ...kernels.dtypes import narrow, sum_error, widen
 from ...kernels.problems import Conv2d, Problem, Shape
 
 Values = NDArray[Any]
@@ -108,6 +108,8 @@ class Trial:
     def verdict(self, result: Values, bound: float) -> tuple[float | None, str | None]:
         """The error, and what is wrong with the result if it breaks the kernel's own bound."""
         error, largest = self.error(result)
+        # In float64 the check's own sums round as much as the kernel's do.
+        bound += sum_error("float64", self.problem.depth + max(self.problem.output[1:3]))
         if not math.isfinite(error):
             return None, "wrong result: it holds NaN or infinity"
         if error > bound * (2 + 8 / math.sqrt(self._expected.size)):

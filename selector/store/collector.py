@@ -23,7 +23,7 @@ class Collector:
         if timing.failure is None and not (timing.time_ms or 0) > 0:
             self.skipped["the time is not positive"] += 1
             return
-        _check_name("kernel", timing.kernel)
+        check_name("kernel", timing.kernel)
         timings = self._timings(device)
         rows = timings.rows.setdefault(problem, [])
         if network:
@@ -40,11 +40,11 @@ class Collector:
 
     def _timings(self, device: str) -> Timings:
         if device not in self._devices:
-            _check_name("device", device)
+            check_name("device", device)
             self._devices[device] = Timings(Device(device))
         return self._devices[device]
 
 
-def _check_name(kind: str, name: str) -> None:
+def check_name(kind: str, name: str) -> None:
     if not 0 < len(name) <= MAX_NAME or not name.isprintable():
         raise DataError(f"a {kind}'s name has 1 to {MAX_NAME} printable characters: {name!r:.60}")

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
 
 from ...kernels.devices import Device
 from ...kernels.errors import DataError
@@ -23,14 +22,15 @@ T = TypeVar("T")
 
 class StoredModel(NamedTuple):
     id: int
+    version: int
+    """Counts the device's models from 1."""
     created: datetime.datetime
     active: bool
 
 
 class Store:
     def __init__(self, location: str | Path | None = None) -> None:
-        self._database = Database(location or default_location())
-        self._insert: Any = (sqlite if self._database.dialect == "sqlite" else postgresql).insert
+        self.database = Database(location or default_location())
 
     def devices(self) -> dict[str, Device]:
         query = sa.select(schema.devices.c.description).order_by(schema.devices.c.name)
@@ -38,14 +38,15 @@ class Store:
 
     def add(self, devices: Iterable[Timings], replace: bool = False) -> int:
         """Returns how many timings were new. Those already stored stay, unless `replace`."""
-        insert = self._insert(schema.timings)
+        insert = self.database.insert(schema.timings)
         if replace:
+            key = list(schema.timings.primary_key)
             values = {name: insert.excluded[name] for name in Timing._fields[2:]}
-            insert = insert.on_conflict_do_update(list(schema.timings.primary_key), set_=values)
+            insert = insert.on_conflict_do_update(index_elements=key, set_=values)
         else:
             insert = insert.on_conflict_do_nothing()
         added = 0
-        with self._database.transaction(write=True) as connection:
+        with self.database.transaction(write=True) as connection:
             for timings in devices:
                 device_id = self._device_id(connection, timings.device)
                 for problems in _chunks(timings.rows, 2000):
@@ -71,7 +72,7 @@ class Store:
         table, problems = schema.timings, schema.problems
         ours = table.c.device_id == _id_of(device)
         result = Timings(self.devices().get(device, Device(device)))
-        with self._database.transaction() as connection:
+        with self.database.transaction() as connection:
             by_id: dict[int, list[Timing]] = {}
             columns = sa.select(table.c.problem_id, *(table.c[name] for name in Timing._fields))
             for row in connection.execute(columns.where(ours).order_by(*table.primary_key)):
@@ -79,29 +80,39 @@ class Store:
             timed = problems.c.id.in_(sa.select(table.c.problem_id).where(ours))
             query = sa.select(problems).where(timed).order_by(problems.c.id)
             for problem_id, key, network in connection.execute(query):
-                problem = _problem(key)
+                problem = problem_of_key(key)
                 result.rows[problem] = by_id.get(problem_id, [])
                 if network:
                     result.networks[problem] = network
         return result
 
     def add_model(self, device: Device, data: bytes, active: bool = True) -> int:
-        with self._database.transaction(write=True) as connection:
+        """Returns its version."""
+        with self.database.transaction(write=True) as connection:
+            device_id = self._device_id(connection, device)
             insert = sa.insert(schema.models).values(
-                device_id=self._device_id(connection, device),
+                device_id=device_id,
                 created=datetime.datetime.now(datetime.UTC),
                 active=active,
                 data=data,
             )
-            return int(connection.execute(insert.returning(schema.models.c.id)).scalar_one())
+            connection.execute(insert)
+            count = sa.select(sa.func.count()).where(schema.models.c.device_id == device_id)
+            return int(connection.execute(count).scalar_one())
 
     def models(self, device: str) -> list[StoredModel]:
         """Newest first."""
         table = schema.models.c
-        query = sa.select(table.id, table.created, table.active).order_by(table.id.desc())
-        return [
-            StoredModel(*row) for row in self._read(query.where(table.device_id == _id_of(device)))
-        ]
+        query = sa.select(table.id, table.created, table.active).order_by(table.id)
+        rows = self._read(query.where(table.device_id == _id_of(device)))
+        return [StoredModel(row[0], number, *row[1:]) for number, row in enumerate(rows, 1)][::-1]
+
+    def activate_model(self, device: str, model_id: int) -> None:
+        """Makes it the newest that is active."""
+        table = schema.models.c
+        with self.database.transaction(write=True) as connection:
+            since = table.device_id == self._device_id(connection, Device(device)), table.id >= model_id
+            connection.execute(sa.update(schema.models).where(*since).values(active=table.id == model_id))
 
     def model_data(self, model_id: int) -> bytes:
         query = sa.select(schema.models.c.data).where(schema.models.c.id == model_id)
@@ -117,7 +128,7 @@ class Store:
             .order_by(table.id)
         )
         return [
-            Rule(action, kernel, key and _problem(key)) for action, kernel, key in self._read(query)
+            Rule(action, kernel, key and problem_of_key(key)) for action, kernel, key in self._read(query)
         ]
 
     def change_rules(
@@ -125,7 +136,7 @@ class Store:
     ) -> int:
         """Returns how many were removed. A problem has one pin: a rule to pin stands for any."""
         table, removed = schema.rules, 0
-        with self._database.transaction(write=True) as connection:
+        with self.database.transaction(write=True) as connection:
             device_id = self._device_id(connection, device)
             for rule, adding in [(rule, False) for rule in remove] + [(rule, True) for rule in add]:
                 problem_id = rule.problem and self._problem_ids(connection, {rule.problem: None})[0]
@@ -139,29 +150,30 @@ class Store:
         return removed
 
     def _read(self, query: Any) -> Sequence[Any]:
-        with self._database.transaction() as connection:
+        with self.database.transaction() as connection:
             return connection.execute(query).all()
 
     def _device_id(self, connection: sa.Connection, device: Device) -> int:
-        """A description replaces the stored one; a bare name leaves it."""
+        """For a write, which it counts. A description replaces the stored one; a name leaves it."""
         row = {"name": device.name, "description": device.to_dict()}
-        insert = self._insert(schema.devices).values(row)
+        insert = self.database.insert(schema.devices).values(row)
         if device.backend:
-            connection.execute(insert.on_conflict_do_update(["name"], set_=row))
+            connection.execute(insert.on_conflict_do_update(index_elements=["name"], set_=row))
         else:
             connection.execute(insert.on_conflict_do_nothing())
+        count = sa.update(schema.devices).values(changes=schema.devices.c.changes + 1)
+        connection.execute(count.filter_by(name=device.name))
         return int(connection.execute(sa.select(_id_of(device.name))).scalar_one())
 
     def _problem_ids(
         self, connection: sa.Connection, networks: dict[Problem, str | None]
     ) -> list[int]:
         table = schema.problems
-        rows = [{"key": _key(problem), "network": network} for problem, network in networks.items()]
-        insert = self._insert(table)
+        rows = [{"key": problem_key(problem), "network": network} for problem, network in networks.items()]
+        insert = self.database.insert(table)
         first_known = sa.func.coalesce(table.c.network, insert.excluded.network)
-        connection.execute(
-            insert.on_conflict_do_update(["key"], set_={"network": first_known}), rows
-        )
+        upsert = insert.on_conflict_do_update(index_elements=["key"], set_={"network": first_known})
+        connection.execute(upsert, rows)
         keys = [row["key"] for row in rows]
         query = sa.select(table.c.key, table.c.id).where(table.c.key.in_(keys))
         ids = {row.key: row.id for row in connection.execute(query)}
@@ -172,13 +184,13 @@ def _id_of(device: str) -> Any:
     return sa.select(schema.devices.c.id).where(schema.devices.c.name == device).scalar_subquery()
 
 
-def _key(problem: Problem) -> str:
+def problem_key(problem: Problem) -> str:
     """Flags that are off are left out, so that a flag can be added without changing a key."""
     fields = {name: value for name, value in problem.to_dict().items() if value is not False}
     return json.dumps(fields, separators=(",", ":"))
 
 
-def _problem(key: str) -> Problem:
+def problem_of_key(key: str) -> Problem:
     try:
         return problem_from_dict(json.loads(key))
     except ValueError as error:

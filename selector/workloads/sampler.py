@@ -56,7 +56,7 @@ def tasks(backend: Backend, seed: int = 0) -> Iterator[Task]:
     seen: set[Problem] = set()
     for kind in itertools.cycle(turns):
         while True:
-            task = _free_product(rng) if kind == "free product" else rng.choice(kinds[kind])
+            task = free_product(rng) if kind == "free product" else rng.choice(kinds[kind])
             if task.network and rng.random() < 0.5:
                 task = _varied(task, rng, backend)
             # A costly problem teaches no more than a cheap one, so it is taken less often.
@@ -77,16 +77,16 @@ def _kind(problem: Problem) -> str:
     return "3x3" if (*problem.weight[2:], *problem.stride) == (3, 3, 1, 1) else "other"
 
 
-def _scaled(size: int, rng: random.Random) -> int:
+def scaled(size: int, rng: random.Random) -> int:
     """Within a factor of two, and mostly a multiple of 8, as real sizes are."""
-    scaled = max(1, round(size * 2 ** rng.uniform(-1, 1)))
-    return round(scaled / 8) * 8 if scaled > 12 and rng.random() < 0.8 else scaled
+    drawn = max(1, round(size * 2 ** rng.uniform(-1, 1)))
+    return round(drawn / 8) * 8 if drawn > 12 and rng.random() < 0.8 else drawn
 
 
 def _varied(task: Task, rng: random.Random, backend: Backend) -> Task:
     problem, dtype = task.problem, rng.choice(backend.profile_dtypes)
     if isinstance(problem, Matmul):
-        sizes = [_scaled(size, rng) for size in (problem.m, problem.n, problem.k)]
+        sizes = [scaled(size, rng) for size in (problem.m, problem.n, problem.k)]
         trans_a, trans_b, constant = (rng.random() < chance for chance in (0.15, 0.5, 0.3))
         constant &= problem.constant_b
         varied = Matmul(*sizes, problem.batch, trans_a, trans_b, dtype, constant_b=constant)
@@ -95,10 +95,10 @@ def _varied(task: Task, rng: random.Random, backend: Backend) -> Task:
     k, group_c, r, s = problem.weight
     groups = problem.groups
     if groups > 1:
-        groups = max(2, _scaled(c, rng) // group_c)
+        groups = max(2, scaled(c, rng) // group_c)
         k = k // problem.groups * groups
     else:
-        group_c, k = _scaled(c, rng) if c > 4 else rng.choice((1, 3, 3, 4)), _scaled(k, rng)
+        group_c, k = scaled(c, rng) if c > 4 else rng.choice((1, 3, 3, 4)), scaled(k, rng)
     h = max(1, round(h * 2 ** rng.uniform(-1, 1)))
     w = h if rng.random() < 0.6 else max(1, round(w * 2 ** rng.uniform(-1, 1)))
     dilated = problem.stride == (1, 1) and r == s > 1 and rng.random() < 0.06
@@ -121,7 +121,7 @@ def _varied(task: Task, rng: random.Random, backend: Backend) -> Task:
         return task
 
 
-def _free_product(rng: random.Random) -> Task:
+def free_product(rng: random.Random) -> Task:
     """Networks have few products with tiny, huge or lopsided matrices."""
 
     def size(low: int, high: int) -> int:

@@ -1,0 +1,66 @@
+"""The plan file, which freezes a workload's choices so that runs repeat."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..kernels import registry
+from ..kernels.devices import Device
+from ..kernels.errors import DataError
+from ..kernels.problems import Problem, problem_from_dict
+from .state import warn
+from .store.collector import check_name
+from .store.records import current_version
+from .tables import read_lines, replacing
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Frozen:
+    device: Device
+    kernels: Mapping[Problem, str]
+
+    def pins_for(self, device: Device) -> Mapping[Problem, str]:
+        """The choices hold on any device that has the same kernels."""
+        same = device.name == self.device.name or "" != device.backend == self.device.backend
+        return self.kernels if same else {}
+
+
+def write_frozen(path: Path, frozen: Frozen) -> None:
+    """One choice to a line, for readable diffs."""
+    lines = ",\n".join(
+        json.dumps({"problem": p.to_dict(), "kernel": name, "version": current_version(name)})
+        for p, name in frozen.kernels.items()
+    )
+    device = json.dumps(frozen.device.to_dict())
+    with replacing(path) as file:
+        file.write(f'{{"format": {FORMAT}, "device": {device}, "choices": [\n{lines}\n]}}\n')
+
+
+def read_frozen(path: Path) -> Frozen:
+    """Loads whole or not at all."""
+    text, failed = "".join(read_lines(path)), f"cannot read the plan file {path}"
+    try:
+        document = json.loads(text)
+        if (found := document["format"]) != FORMAT:
+            raise DataError(f"its format is {found!r:.20}, and this kernelpick reads {FORMAT}")
+        device, changed = Device.from_dict(document["device"]), set()
+        kernels: dict[Problem, str] = {}
+        for entry in document["choices"]:
+            problem, name = problem_from_dict(entry["problem"]), entry["kernel"]
+            check_name("kernel", name)
+            if kernels.setdefault(problem, name) != name:
+                raise DataError(f"it gives both {kernels[problem]} and {name} for {problem}")
+            if device.backend and registry.kernel(name).version != entry["version"]:
+                changed.add(name)
+    except KeyError as error:
+        raise DataError(f"{failed}: it lacks {error}") from error
+    except (TypeError, AttributeError, RecursionError) as error:
+        raise DataError(f"{failed}: a field has the wrong type") from error
+    except (ValueError, DataError) as error:
+        raise DataError(f"{failed}: {error}") from error
+    if changed:
+        warn(f"{path} froze other versions of {', '.join(sorted(changed))}: results may differ")
+    return Frozen(device, kernels)

@@ -1,0 +1,158 @@
+"""One op's timings on one device as matrices: a row for each problem, a column for each kernel."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...kernels import registry
+from ...kernels.constraints import DEFAULT
+from ...kernels.devices import Device
+from ...kernels.problems import OPS, Conv2d, Problem
+from ..features import feature_matrix
+from ..profiling.measure import HOPELESS
+from ..store.records import Timing, Timings
+
+Array = NDArray[Any]
+
+MAX_KERNELS = 256
+
+
+def layer_of(problem: Problem) -> str:
+    """What a layer keeps at every batch size, dtype and layout."""
+    if isinstance(problem, Conv2d):
+        geometry = (problem.stride, problem.padding, problem.dilation, problem.groups)
+        return repr((problem.input[1:], problem.weight, *geometry))
+    return repr((problem.n, problem.k) if problem.constant_b else (problem.m, problem.n, problem.k))
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """What is known of problems without timing them."""
+
+    device: Device
+    op: str
+    kernels: list[str]
+    problems: Array
+    groups: Array
+    """What is held out together: a family of networks, or else a layer."""
+    features: Array
+    applies: Array
+    """False where a kernel declines. Of an imported kernel, nothing says so."""
+    allowed: Array
+    """Where it also meets the default error budget."""
+    estimates: Array
+    """Analytic milliseconds, or NaN."""
+    traits: Array
+    """For each problem and kernel, numbers by which kernels of one family or nature look alike."""
+
+    def __len__(self) -> int:
+        return len(self.problems)
+
+    def __getitem__(self, rows: Array | slice) -> Self:
+        parts = {k: v[rows] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
+        return dataclasses.replace(self, **parts)  # type: ignore[arg-type]
+
+    def estimated_scores(self) -> Array:
+        best = np.fmin.reduce(np.where(self.allowed, self.estimates, np.nan), axis=1)
+        return np.asarray(np.where(np.isnan(best), 1, best)[:, None] / self.estimates)
+
+
+@dataclass(frozen=True)
+class Dataset(Shapes):
+    times: Array
+    """Measured milliseconds, or NaN."""
+    best: Array
+    """The least time among the kernels that are allowed."""
+    scores: Array
+    """The best time divided by the kernel's. 0 if it cannot run, NaN if it might be any speed."""
+    workspace: Array
+    digests: Array
+    """Each changes when anything about its problem's timings does."""
+
+
+def describe(
+    device: Device, op: str, kernels: list[str], problems: Sequence[Problem], groups: Iterable[str]
+) -> Shapes:
+    shape = (len(problems), len(kernels))
+    applies, allowed, estimates = np.ones(shape, bool), np.ones(shape, bool), np.full(shape, np.nan)
+    ours = [registry.kernel(name) for name in kernels] if device.backend else []
+    families = sorted({kernel.family for kernel in ours})
+    traits = np.zeros((*shape, 3 if ours else 0), np.float32)
+    for column, kernel in enumerate(ours):
+        applies[:, column] = allowed[:, column] = [not kernel.declines(p, device) for p in problems]
+        for row in np.flatnonzero(applies[:, column]).tolist():
+            problem = problems[row]
+            allowed[row, column] = kernel.error(problem) <= DEFAULT.error_budget(problem)
+            estimates[row, column] = max(kernel.estimate_ms(problem, device), 1e-9)
+            costs = kernel.workspace(problem, device), kernel.estimate_prepare_ms(problem, device)
+            traits[row, column] = families.index(kernel.family), *costs
+    features = feature_matrix(op, problems, device.threads)
+    return Shapes(
+        device, op, kernels, _objects(problems), _objects(groups), features, applies, allowed, estimates, traits
+    )
+
+
+def datasets(timings: Timings) -> dict[str, Dataset]:
+    """By op, of the timings that still hold."""
+    timings, found = timings.current(), {}
+    for op in OPS:
+        rows = {problem: rows for problem, rows in timings.rows.items() if problem.op == op}
+        if kernels := _kernels(timings.device, op, rows):
+            groups = [timings.networks.get(problem) or layer_of(problem) for problem in rows]
+            shapes = describe(timings.device, op, kernels, list(rows), groups)
+            if len(data := with_timings(shapes, list(rows.values()))):
+                found[op] = data
+    return found
+
+
+def with_timings(shapes: Shapes, timings: Sequence[Sequence[Timing]]) -> Dataset:
+    """Leaves out problems for which no allowed kernel has a time."""
+    times, workspace = np.full((2, *shapes.applies.shape), np.nan)
+    allowed, columns = shapes.allowed.copy(), {name: i for i, name in enumerate(shapes.kernels)}
+    failed, digests = np.zeros_like(allowed), []
+    for row, entries in enumerate(timings):
+        for entry in entries:
+            if (column := columns.get(entry.kernel)) is None:
+                continue
+            if entry.time_ms is None:
+                failed[row, column] = True
+                continue
+            times[row, column] = min(max(entry.time_ms, 1e-9), 1e12)
+            if entry.workspace_bytes is not None:
+                workspace[row, column] = entry.workspace_bytes
+        content = repr(sorted((entry.kernel, entry.time_ms or 0) for entry in entries)).encode()
+        digests.append(hashlib.blake2b(shapes.features[row].tobytes() + content, digest_size=5).hexdigest())
+    times[~shapes.applies] = np.nan
+    best = np.fmin.reduce(np.where(allowed, times, np.nan), axis=1)
+    scores = best[:, None] / times
+    # An imported file leaves out what is slow or cannot run. Our profiler leaves out what the
+    # estimates call hopeless; any other gap is a kernel that is yet to be timed.
+    ratios = shapes.estimated_scores()
+    written_off = np.isnan(ratios) | (ratios < 1 / HOPELESS) | failed
+    scores[np.isnan(times) & written_off] = 0
+    data = Dataset(
+        **vars(shapes), times=times, best=best, scores=scores, workspace=workspace, digests=_objects(digests)
+    )
+    return data[np.isfinite(best)]
+
+
+def _kernels(device: Device, op: str, rows: Mapping[Problem, Sequence[Timing]]) -> list[str]:
+    """Those that have a time or an estimate; of a very large zoo, those that win most often."""
+    known = registry.kernels(device.backend, op) if device.backend else None
+    wins = {name: 0 for name, kernel in (known or {}).items() if rows and not kernel.missing()}
+    for entries in rows.values():
+        timed = [e for e in entries if e.time_ms and (known is None or e.kernel in known)]
+        for entry in timed:
+            wins.setdefault(entry.kernel, 0)
+        if timed:
+            wins[min(timed, key=lambda entry: entry.time_ms or 0).kernel] += 1
+    return sorted(sorted(wins, key=lambda name: (-wins[name], name))[:MAX_KERNELS])
+
+
+def _objects(items: Iterable[Any]) -> Array:
+    return np.fromiter(items, object)

@@ -1,0 +1,127 @@
+"""Fits the forests that a select evaluates."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from sklearn.linear_model import LinearRegression
+
+from ..features import NAMES
+from ..model import Head, Ranker, Trees
+from ..store.records import current_version
+from .boosting import boost, to_trees
+from .dataset import Array, Dataset, Shapes
+from .teacher import teacher_for
+from .transfer import Source
+
+TAUGHT_BELOW = 3000  # With more imported problems than this, a teacher adds nothing.
+
+_REAL_WEIGHT = 2.0
+_SIZES = "rows columns depth count flops bytes n c pixels k group_c"  # May be off by a factor of 2.
+_TRAITS = "itemsize bfloat16 r s stride_h stride_w dilation nhwc max_pool trans_a trans_b constant_b"
+
+
+def needs_teacher(data: Dataset) -> bool:
+    return bool(data.device.backend) or len(data) < TAUGHT_BELOW
+
+
+def fit_ranker(data: Dataset, pool: Shapes | None = None, sources: Sequence[Source] = ()) -> Ranker:
+    """A classifier whose label for each kernel is its score, so a mistake weighs what it loses.
+
+    It learns from `data`, and from a teacher's labels for `pool`. Its confidence is left flat.
+    """
+    features, applies, scores = data.features, data.applies, data.scores
+    weights = np.ones(len(data))
+    if pool is not None:
+        teacher = teacher_for(data, sources)
+        scores = np.where(np.isnan(scores), teacher.scores(data), scores)
+        taught = teacher.scores(pool)
+        features, applies = np.vstack([features, pool.features]), np.vstack([applies, pool.applies])
+        scores = np.vstack([scores, taught])
+        weights = np.append(_REAL_WEIGHT * weights, np.ones(len(pool)))
+    scores = np.maximum(np.nan_to_num(scores), 0)
+    heads = [
+        _head(features, applies[:, columns[0]], scores, weights, columns, pool is not None)
+        for columns in _teams(data, applies)
+    ]
+    roofline, slowdown = _fit_time(data)
+    most = np.fmax.reduce(data.workspace / _feature(data, "bytes")[:, None], axis=0)
+    return Ranker(
+        NAMES[data.op],
+        {name: current_version(name) for name in data.kernels},
+        heads,
+        roofline,
+        slowdown,
+        [0.0] * 4,
+        *_experience(data),
+        [None if np.isnan(ratio) else float(ratio) for ratio in most],
+    )
+
+
+def _teams(data: Dataset, applies: Array) -> list[list[int]]:
+    """Our kernels that apply to the same problems share trees, which makes a large zoo quick to
+    evaluate. Imported ones have too little in common."""
+    teams: dict[object, list[int]] = {}
+    for column in np.flatnonzero(applies.any(0)).tolist():
+        key = applies[:, column].tobytes() if data.device.backend else column
+        teams.setdefault(key, []).append(column)
+    return list(teams.values())
+
+
+def _head(
+    features: Array, applies: Array, scores: Array, weights: Array, columns: list[int], taught: bool
+) -> Head:
+    gate = None
+    if not applies.all():
+        exactly = {"eta": 1, "lambda": 0, "max_depth": 8, "base_score": 0, "max_bin": 256}
+        gate = to_trees(boost(features, applies - 0.5, 1, **exactly))
+    scores = scores[applies][:, columns]
+    # A kernel that needs a wider error budget may beat the best, which keeps to the default.
+    ceiling = float(np.clip(np.quantile(scores.max(1), 0.99), 1, 16))
+    targets = np.minimum(scores / ceiling, 1)
+    rounds, settings = _settings(len(targets), len(columns), taught)
+    booster = boost(
+        features[applies],
+        targets,
+        rounds,
+        weights[applies],
+        objective="reg:logistic",
+        base_score=0.5,
+        multi_strategy="multi_output_tree" if len(columns) > 1 else "one_output_per_tree",
+        **settings,
+    )
+    return Head(columns, to_trees(booster, len(columns)), ceiling, gate)
+
+
+def _settings(rows: int, outputs: int, taught: bool) -> tuple[int, dict[str, float]]:
+    import os, json
+    if e := os.environ.get("ST"):
+        e = json.loads(e)
+        return e.pop("rounds"), e
+    if taught:
+        return 80, {"eta": 0.3, "max_depth": 6, "colsample_bynode": 0.3, "min_child_weight": 0.5}
+    return 200, {"eta": 0.1, "max_depth": 9, "colsample_bytree": 0.4, "min_child_weight": 0.5, "max_bin": 256}
+
+
+def _feature(data: Shapes, name: str) -> Array:
+    return np.asarray(data.features[:, NAMES[data.op].index(name)], float)
+
+
+def _fit_time(data: Dataset) -> tuple[list[float], Trees]:
+    terms = np.column_stack([np.ones(len(data)), _feature(data, "flops"), _feature(data, "bytes")])
+    shares = terms / data.best[:, None]
+    typical = np.median(shares, axis=0)
+    line = LinearRegression(fit_intercept=False, positive=True)
+    roofline = np.maximum(line.fit(shares / typical, np.ones(len(data))).coef_, 0.01) / typical
+    logs = np.log(data.best / (terms @ roofline))
+    depth = 4 if len(data) < 2000 else 6
+    settings = {"eta": 0.15, "max_depth": depth, "colsample_bytree": 0.5, "base_score": 0}
+    booster = boost(data.features, logs - logs.mean(), 63, **settings)
+    return roofline.tolist(), to_trees(booster, offset=logs.mean())
+
+
+def _experience(data: Dataset) -> tuple[list[float], list[float]]:
+    names = NAMES[data.op]
+    sizes, traits = np.isin(names, _SIZES.split()), np.isin(names, _TRAITS.split())
+    slack, watched = np.where(sizes, 2.0, 1.0), sizes | traits
+    low = np.where(watched, data.features.min(0) / slack, 0)
+    return low.tolist(), np.where(watched, data.features.max(0) * slack, 1e38).tolist()
