@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..kernels import registry
 from ..kernels.constraints import DEFAULT, Constraints
@@ -22,6 +23,9 @@ from .model import Model
 from .state import State, existing_store, open_store, read_state, warn
 from .store.location import default_location
 from .store.records import Rule, Timing, Timings
+
+if TYPE_CHECKING:
+    from .store.database import Store
 
 CACHED_CHOICES = 8192  # For each device.
 MAX_DEVICES = 64
@@ -83,6 +87,14 @@ class Selector:
             cache[key] = choice = chooser.choose(problem, request)
         return choice
 
+    def state(self, device: DeviceLike = None) -> State:
+        return self._chooser(device).state
+
+    def store(self) -> "Store":
+        if self.location is None:
+            raise DataError("cannot store anything: this selector has no database")
+        return open_store(self.location)
+
     def model(self, device: DeviceLike = None) -> Model | None:
         """The model in force, which may be another device's."""
         return self._chooser(device).state.model
@@ -141,7 +153,7 @@ class Selector:
     ) -> int:
         """Stores the change, and returns how many rules were removed."""
         with self._lock:
-            state, store = self._chooser(device).state, open_store(self._writable())
+            state, store = self._chooser(device).state, self.store()
             removed = store.change_rules(state.device, add, remove)
             self._install(dataclasses.replace(state, rules=store.rules(state.device.name)))
             return removed
@@ -151,7 +163,7 @@ class Selector:
         with self._lock:
             self._chooser(device).remember(problem, timings)
             try:
-                open_store(self._writable()).add([Timings(device, {problem: timings})], replace=True)
+                self.store().add([Timings(device, {problem: timings})], replace=True)
             except DataError as error:
                 self._complain(error)
 
@@ -159,11 +171,6 @@ class Selector:
         with self._lock:
             self._frozen = frozen
             self._rebuild()
-
-    def _writable(self) -> str | Path:
-        if self.location is None:
-            raise DataError("cannot store anything: this selector has no database")
-        return self.location
 
     def _chooser(self, device: DeviceLike) -> Chooser:
         wanted = self.device(device)

@@ -23,7 +23,9 @@ from .store.collector import check_name
 FORMAT = 1
 MAX_BYTES = 64 << 20  # Of JSON.
 LEAST_SCORE = 0.01
+NEAR_BEST = 1 / 1.05  # The score of a kernel that takes 5% longer than the best.
 _MAX_LOG = 30.0
+_OPTIONAL_FIGURES = ("vendor_speedup", "noise_ceiling", "calibration_error", "time_error")
 
 
 @dataclass(frozen=True)
@@ -166,9 +168,24 @@ def _model(document: Any) -> Model:
     rankers = {op: _ranker(op, ranker) for op, ranker in document["rankers"].items()}
     _require(rankers, "it covers no op")
     card, held_out = dict(document["card"].items()), dict(document["held_out"].items())
+    _check_card(card)
     valid = all(score is None or 0 <= score <= 1 for score in held_out.values())
     _require(valid, "a held-out score is not from 0 to 1")
     return Model(device, rankers, card, held_out)
+
+
+def _check_card(card: Any) -> None:
+    """As far as the commands rely on it. training/card.py says what the figures are."""
+    for figures in (card, *card["ops"].values()):
+        names = ["problems", "tested"]
+        if figures["tested"]:
+            names += ["mean", "p10", "worst", "top1_accuracy", "top2_timed", "best_single_score"]
+            check_name("kernel", figures["best_single_kernel"][:100])
+        names += [name for name in _OPTIONAL_FIGURES if figures.get(name) is not None]
+        _require(all(0 <= figures[name] < 1e15 for name in names), "its card has a negative figure")
+    _require(set(card["ops"]) <= set(NAMES), "its card names an unknown op")
+    for name in card["started_from"]:
+        check_name("device", name)
 
 
 def _ranker(op: str, document: Any) -> Ranker:

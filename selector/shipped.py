@@ -1,32 +1,38 @@
 """The models that come with the package, and the timings behind them."""
 
 import functools
+import json
 from importlib import resources
 from pathlib import Path
 
+from ..kernels.devices import device_name
 from ..kernels.errors import DataError
 from .model import Model
+from .store.records import Timings
+from .store.timings_csv import write_timings
+from .tables import replacing
 
 MODEL_SUFFIX = ".model.json.gz"
 TIMINGS_SUFFIX = ".timings.csv.xz"
 
 
-def _files(folder: str, suffix: str) -> dict[str, Path]:
-    files = resources.files(f"kernelpick.{folder}").iterdir()
-    found = sorted(Path(str(file)) for file in files if file.name.endswith(suffix))
-    return {path.name.removesuffix(suffix): path for path in found}
-
-
 @functools.cache
-def model_files() -> dict[str, Path]:
-    """By device."""
-    return _files("models", MODEL_SUFFIX)
+def model_files() -> list[Path]:
+    files = resources.files("kernelpick.models").iterdir()
+    return sorted(Path(str(file)) for file in files if file.name.endswith(MODEL_SUFFIX))
 
 
-@functools.cache
-def timing_files() -> dict[str, Path]:
-    """By device."""
-    return _files("training_data", TIMINGS_SUFFIX)
+def write(root: Path, model: Model, timings: Timings) -> list[Path]:
+    """Into a checkout: the model, its report card to read, and the timings."""
+    name = device_name(model.device.name)
+    card = root / "models" / f"{name}.card.json"
+    table = root / "training_data" / f"{name}{TIMINGS_SUFFIX}"
+    with replacing(card) as file:
+        file.write(json.dumps(model.card, indent=1) + "\n")
+    with replacing(table) as file:
+        write_timings(file, [timings])
+    (path := card.with_name(name + MODEL_SUFFIX)).write_bytes(model.to_bytes())
+    return [path, card, table]
 
 
 def read_model(path: Path) -> Model:

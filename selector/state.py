@@ -67,9 +67,9 @@ def own_model(store: "Store", device: str) -> tuple[int, Model] | None:
     return None
 
 
-def model_for(store: "Store | None", device: Device) -> Model | None:
+def model_for(store: "Store | None", device: Device, stored_own: bool = True) -> Model | None:
     """The device's own model, or else that of the device most like it."""
-    if store and (own := own_model(store, device.name)):
+    if store and stored_own and (own := own_model(store, device.name)):
         return own[1]
     models = [model for model in _shipped_models() if _may_lend(model.device, device)]
     if store:
@@ -82,7 +82,7 @@ def model_for(store: "Store | None", device: Device) -> Model | None:
 
 
 def _shipped_models() -> Iterator[Model]:
-    for path in shipped.model_files().values():
+    for path in shipped.model_files():
         try:
             yield shipped.read_model(path)
         except DataError as error:

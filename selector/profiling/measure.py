@@ -24,6 +24,7 @@ from .trial import Trial
 # A kernel leaves the race once its best repeat is this many times the leader's median: after one
 # round, after two, and so on. The last figure ends the race.
 _DROP_AT = (2.5, 1.5, 1.25, 1.15, 1.1, 1.1, 0.0)
+_STALL_MS = 5.0
 _SAMPLE_MS = 0.2  # Shorter calls are timed several at once.
 _SELF_WARMING_MS = 4.0  # A call this long hides what the kernel before it left in the caches.
 HOPELESS = 6.0  # Times the best estimate.
@@ -63,10 +64,15 @@ class _Entrant:
             self.stopwatch(1)
         self.samples.append(self.stopwatch(math.ceil(_SAMPLE_MS / max(first, 1e-3))))
 
+    def doubt_ms(self) -> float:
+        """A stall of the host can spoil one repeat, so short ones get a second chance."""
+        return _STALL_MS if len(self.samples) == 1 else 0.0
+
     def result(self) -> Timing:
         if self.record.failure:
             return self.record
-        low, median, high = np.percentile(self.samples, (25, 50, 75))
+        low, high = np.percentile(self.samples, (25, 75))
+        median = statistics.median_low(self.samples)  # Noise only ever adds time.
         return self.record._replace(
             time_ms=_rounded(median, 5),
             spread=_rounded((high - low) / median, 2) if len(self.samples) > 1 else None,
@@ -127,9 +133,9 @@ def measure(
             entrant.stopwatch, entrant.samples = None, []
 
     def drop(factor: float) -> None:
-        lead = min((statistics.median(e.samples) for e in pacers if e.samples), default=math.inf)
+        lead = min((statistics.median_low(e.samples) for e in pacers if e.samples), default=math.inf)
         for entrant in entrants:
-            if entrant.samples and min(entrant.samples) > factor * lead:
+            if entrant.samples and min(entrant.samples) > factor * lead + entrant.doubt_ms():
                 entrant.stopwatch = None
 
     for index in range(len(entrants)):

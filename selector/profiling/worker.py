@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import pickle
 import signal
 import struct
 import subprocess
@@ -13,6 +14,8 @@ import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
+
+import cloudpickle
 
 from ...kernels.devices import Device
 from ...kernels.errors import DeviceError
@@ -79,11 +82,15 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
 
         A kernel has hung if one step takes `patience_s` more than any slow kernel could.
         """
+        try:  # Unlike pickle, this carries a user's kernel from a script or a notebook.
+            request = cloudpickle.dumps((problem, self._device, kernels))
+        except (pickle.PicklingError, TypeError) as error:
+            raise DeviceError(f"cannot send a kernel to the process that times it: {error}") from error
         self._process = self._process or self._start()
         _PROGRESS.pack_into(self._progress, 0, 0, _NO_KERNEL)
         last, since = (0, _NO_KERNEL), time.monotonic()
         try:
-            self._pipe.send((problem, self._device, kernels))
+            self._pipe.send_bytes(request)
             while not self._pipe.poll(_POLL_S):
                 now, progress = time.monotonic(), _PROGRESS.unpack(self._progress)
                 if progress != last:

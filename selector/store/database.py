@@ -36,6 +36,13 @@ class Store:
         query = sa.select(schema.devices.c.description).order_by(schema.devices.c.name)
         return {d.name: d for d in (Device.from_dict(row[0]) for row in self._read(query))}
 
+    def problem_counts(self) -> dict[str, int]:
+        """By device, most first. A device without timings is left out."""
+        count = sa.func.count(sa.distinct(schema.timings.c.problem_id))
+        name = schema.devices.c.name
+        query = sa.select(name, count).join(schema.timings).group_by(name)
+        return {row[0]: row[1] for row in self._read(query.order_by(count.desc(), name))}
+
     def add(self, devices: Iterable[Timings], replace: bool = False) -> int:
         """Returns how many timings were new. Those already stored stay, unless `replace`."""
         insert = self.database.insert(schema.timings)

@@ -36,11 +36,11 @@ def _rows(timings: Timings) -> Iterator[Sequence[object]]:
             yield [cells.get(column) for column in COLUMNS]
 
 
-def read_timings(path: Path, into: Collector) -> None:
-    table = Table(path, ("device", "op", "kernel", "time_ms"))
+def read_timings(path: Path, into: Collector, named: str | None = None) -> None:
+    table = Table(path, ("op", "kernel", "time_ms", *(() if named else ("device",))))
     problem_of, described = ProblemReader(table), set()
     for cells in table:
-        device, problem = table.text("device", required=True), problem_of(cells)
+        device, problem = named or table.text("device", required=True), problem_of(cells)
         timing, description = _timing(table), table.text("device_description")
         try:
             if description and (device, description) not in described:

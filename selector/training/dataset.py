@@ -71,8 +71,13 @@ class Dataset(Shapes):
     scores: Array
     """The best time divided by the kernel's. 0 if it cannot run, NaN if it might be any speed."""
     workspace: Array
+    noise: Array
+    """The spread of the repeats divided by the root of their number, or NaN."""
     digests: Array
     """Each changes when anything about its problem's timings does."""
+
+    def untimed(self) -> Shapes:
+        return Shapes(*(getattr(self, field.name) for field in dataclasses.fields(Shapes)))
 
 
 def describe(
@@ -112,7 +117,7 @@ def datasets(timings: Timings) -> dict[str, Dataset]:
 
 def with_timings(shapes: Shapes, timings: Sequence[Sequence[Timing]]) -> Dataset:
     """Leaves out problems for which no allowed kernel has a time."""
-    times, workspace = np.full((2, *shapes.applies.shape), np.nan)
+    times, workspace, noise = np.full((3, *shapes.applies.shape), np.nan)
     allowed, columns = shapes.allowed.copy(), {name: i for i, name in enumerate(shapes.kernels)}
     failed, digests = np.zeros_like(allowed), []
     for row, entries in enumerate(timings):
@@ -125,6 +130,8 @@ def with_timings(shapes: Shapes, timings: Sequence[Sequence[Timing]]) -> Dataset
             times[row, column] = min(max(entry.time_ms, 1e-9), 1e12)
             if entry.workspace_bytes is not None:
                 workspace[row, column] = entry.workspace_bytes
+            if entry.spread is not None:
+                noise[row, column] = abs(entry.spread) / (entry.repeats or 1) ** 0.5
         content = repr(sorted((entry.kernel, entry.time_ms or 0) for entry in entries)).encode()
         digests.append(hashlib.blake2b(shapes.features[row].tobytes() + content, digest_size=5).hexdigest())
     times[~shapes.applies] = np.nan
@@ -136,7 +143,7 @@ def with_timings(shapes: Shapes, timings: Sequence[Sequence[Timing]]) -> Dataset
     written_off = np.isnan(ratios) | (ratios < 1 / HOPELESS) | failed
     scores[np.isnan(times) & written_off] = 0
     data = Dataset(
-        **vars(shapes), times=times, best=best, scores=scores, workspace=workspace, digests=_objects(digests)
+        **vars(shapes), times=times, best=best, scores=scores, workspace=workspace, noise=noise, digests=_objects(digests)
     )
     return data[np.isfinite(best)]
 

@@ -1,3 +1,59 @@
 """Picks the fastest convolution or matrix-product kernel for any shape, and runs it."""
 
+import importlib
+from typing import Any
+
+from .api import candidates, conv2d, matmul, plan
+from .kernels.custom import register_kernel
+from .kernels.errors import (
+    DataError,
+    DeviceError,
+    KernelpickError,
+    KernelpickWarning,
+    NoKernelError,
+    OperandError,
+    ProblemError,
+)
+from .kernels.plans import Plan
+from .kernels.problems import Conv2d, Matmul
+from .selection import allow, deny, freeze, pin, reload, select, tune, use_frozen
+from .selector.choice import Alternative, Choice
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "Choice",
+    "Alternative",
+    "allow",
+    "deny",
+    "freeze",
+    "reload",
+    "tune",
+    "use_frozen",
+    "register_kernel",
+    "Conv2d",
+    "DataError",
+    "DeviceError",
+    "KernelpickError",
+    "KernelpickWarning",
+    "Matmul",
+    "NoKernelError",
+    "OperandError",
+    "Plan",
+    "ProblemError",
+    "candidates",
+    "conv2d",
+    "matmul",
+    "pin",
+    "plan",
+    "select",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """These import large libraries, so they load on first use."""
+    if name == "torch":
+        return importlib.import_module(".torch", __name__)
+    if name == "Client":
+        return importlib.import_module(".client", __name__).Client
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,159 @@
+"""Trains a device's model, and tests it on groups of problems that were held out."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_limits
+
+from ...kernels import registry
+from ...kernels.errors import DataError
+from ..model import NEAR_BEST, Model, Ranker, confidence_terms
+from ..store.records import Timings
+from . import card
+from .dataset import Array, Dataset, Shapes, datasets, layer_of
+from .pool import pool_around
+from .scoring import Picks, predicted_scores, splits
+from .student import fit_ranker, needs_teacher
+from .transfer import Source, related
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+PRIOR_BELOW = 1200  # With more problems than this, a device has outgrown another's model.
+
+
+def in_parallel(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
+    """XGBoost and BLAS release the GIL. Whole fits side by side scale better than their threads."""
+    executor = ThreadPoolExecutor(registry.backend("cpu").device().threads)
+    try:
+        with threadpool_limits(1):
+            return list(executor.map(work, items))
+    finally:
+        executor.shutdown(cancel_futures=True)
+
+
+class Course:
+    """All that one op's ranker may learn from."""
+
+    def __init__(self, data: Dataset, others: Sequence[Dataset] = (), prior: Model | None = None) -> None:
+        self.data, self._taught = data, needs_teacher(data)
+        self._others = related(data, others) if self._taught else []
+        self._prior = prior if prior and data.op in prior.rankers else None
+        self._pool: Shapes | None = None
+        if self._taught:
+            size = int(np.clip(20 * len(data), 4000, 30_000))
+            self._pool = pool_around(data, self._others, size)
+
+    @property
+    def lenders(self) -> list[str]:
+        return [other.device.name for other in (*self._others, self._prior) if other]
+
+    def sources(self, held_out: Dataset | None = None) -> list[Source]:
+        """Without the held-out layers, on any device whose timings are at hand."""
+        others = [_without(other, held_out) for other in self._others]
+        sources = [Source.from_timings(other) for other in others if len(other)]
+        return sources + ([Source.from_model(self._prior, self.data.op)] if self._prior else [])
+
+    def fit(self, train: Array | slice = slice(None), test: Array | None = None) -> Ranker:
+        held_out = None if test is None else self.data[test]
+        pool = None if self._pool is None else _without(self._pool, held_out)
+        return fit_ranker(self.data[train], pool, self.sources(held_out))
+
+    def test(self, train: Array, test: Array) -> tuple[Picks, Ranker]:
+        ranker, held_out = self.fit(train, test), self.data[test]
+        return Picks.of(held_out, predicted_scores(ranker, held_out)), ranker
+
+
+S = TypeVar("S", bound=Shapes)
+
+
+def _without(shapes: S, held_out: Dataset | None) -> S:
+    if held_out is None:
+        return shapes
+    names = {*held_out.groups, *map(layer_of, held_out.problems)}
+    pairs = zip(shapes.groups, shapes.problems, strict=True)
+    return shapes[np.array([g not in names and layer_of(p) not in names for g, p in pairs], bool)]
+
+
+def courses(
+    timings: Timings,
+    others: Callable[[], Iterable[Timings]] = tuple,
+    prior: Model | None = None,
+) -> list[Course]:
+    """`others` gives other devices' timings, and is called only if they would help."""
+    by_op = datasets(timings)
+    if not by_op:
+        raise DataError(
+            f"cannot train for {timings.device.name}: it has no timings of current kernels; "
+            "run `kernelpick tune` or `kernelpick import` first"
+        )
+    foreign: list[Dataset] = []
+    if not timings.device.backend and any(map(needs_teacher, by_op.values())):
+        foreign = [data for other in others() for data in datasets(other).values()]
+    if sum(map(len, by_op.values())) >= PRIOR_BELOW:
+        prior = None
+    return [Course(data, foreign, prior) for data in by_op.values()]
+
+
+def train(plan: Sequence[Course]) -> Model:
+    jobs: list[tuple[Course, tuple[Array, Array] | None]] = []
+    for course in plan:
+        folds = 3 if len(course.data) < 1000 else 5
+        jobs += [(course, split) for split in (None, *splits(course.data, folds))]
+
+    def work(job: tuple[Course, tuple[Array, Array] | None]) -> tuple[Picks | None, Ranker]:
+        course, split = job
+        return course.test(*split) if split else (None, course.fit())
+
+    results = in_parallel(work, jobs)
+    tests = [(picks, ranker) for picks, ranker in results if picks]
+    rankers, by_op, confidence = {}, {}, []
+    for course, ranker in zip(plan, (r for picks, r in results if not picks), strict=True):
+        op = course.data.op
+        parts = [picks for picks, _ in tests if picks.data.op == op]
+        rankers[op] = ranker = dataclasses.replace(ranker, calibration=_calibrate(parts))
+        confidence += [ranker.confidence(*pair) for part in parts for pair in part.expected.tolist()]
+        by_op[op] = {"problems": len(course.data)} | card.figures(parts)
+    parts = [picks for picks, _ in tests]
+    held_out: dict[str, float | None] = dict.fromkeys(d for course in plan for d in course.data.digests)
+    for part in parts:
+        held_out |= zip(part.data.digests, np.round(part.scores, 4).tolist(), strict=True)
+    report: dict[str, Any] = {"problems": sum(len(course.data) for course in plan)}
+    report |= card.figures(parts)
+    if parts:
+        scores = np.concatenate([part.scores for part in parts])
+        report["calibration_error"] = card.calibration_error(np.array(confidence), scores)
+        report["time_error"] = _time_error(tests)
+    report |= {
+        "started_from": sorted({name for course in plan for name in course.lenders}),
+        "ops": by_op,
+        "worst_picks": card.worst_picks(parts),
+    }
+    return Model(plan[0].data.device, rankers, report, held_out)
+
+
+def _calibrate(parts: Sequence[Picks]) -> list[float]:
+    """Platt's scaling on held-out picks. One made-up hit and one miss keep a few from certainty."""
+    terms = [confidence_terms(*pair) for part in parts for pair in part.expected.tolist()]
+    hits = [score >= NEAR_BEST for part in parts for score in part.scores]
+    if not terms:
+        return [0.0] * 4
+    typical = np.mean(terms, axis=0)
+    line = LogisticRegression(C=100).fit([*terms, typical, typical], [*hits, False, True])
+    return [float(line.intercept_[0]), *line.coef_[0].tolist()]
+
+
+def _time_error(tests: Sequence[tuple[Picks, Ranker]]) -> float:
+    """The median relative error of the predicted time."""
+    errors = []
+    for picks, ranker in tests:
+        data = picks.data
+        for row in np.flatnonzero(picks.scores > 0):
+            best = ranker.best_ms(data.problems[row], data.features[row].tobytes())
+            predicted = best / max(picks.expected[row, 0], 1e-2)
+            errors.append(abs(predicted / data.times[row, picks.columns[row, 0]] - 1))
+    return round(float(np.median(errors or [1])), 4)

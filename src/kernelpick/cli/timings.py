@@ -1,0 +1,71 @@
+"""`kernelpick import`, `export` and `devices`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..selector.dispatch import Selector
+from ..selector.tables import replacing
+from ._shared import AsJson, print_json, print_table
+
+app = typer.Typer()
+
+
+@app.command("import")
+def import_timings(
+    files: Annotated[list[Path], typer.Argument(help="Timings as CSV, or MIOpen find-db files.")],
+    device: Annotated[
+        str | None, typer.Option(help="Store them under this name, whatever the files say.")
+    ] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Overwrite timings that are already stored.")
+    ] = False,
+) -> None:
+    """Store timings that were measured elsewhere: all of them or, if a file is bad, none."""
+    from ..selector.store.files import read_timing_files
+
+    collector = read_timing_files(files, device)
+    found = collector.collected()
+    added = Selector().store().add(found, replace)
+    for timings in found:
+        typer.echo(f"{timings.device.name}: {len(timings):,} timings of {len(timings.rows):,} problems")
+    for reason, count in collector.skipped.most_common():
+        typer.echo(f"skipped {count:,}: {reason}")
+    known = sum(map(len, found)) - added
+    rest = f"; {known:,} were already stored, and {'are replaced' if replace else 'stay'}"
+    typer.echo(f"Imported {added:,} new timings{rest if known else ''}.")
+
+
+@app.command()
+def export(
+    output: Annotated[
+        Path | None, typer.Argument(help="A .csv file, or .csv.gz, .bz2 or .xz.", show_default="stdout")
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="Only this device's.")] = None,
+) -> None:
+    """Write the stored timings as CSV."""
+    from ..selector.store.timings_csv import write_timings
+
+    selector = Selector()
+    store = selector.store()
+    names = [selector.device(device).name] if device else sorted(store.problem_counts())
+    if output is None or str(output) == "-":
+        write_timings(sys.stdout, map(store.timings, names))
+        return
+    with replacing(output) as file:
+        write_timings(file, map(store.timings, names))
+
+
+@app.command()
+def devices(as_json: AsJson = False) -> None:
+    """List the devices that can be selected for."""
+    selector = Selector()
+    counts = selector.store().problem_counts()
+    rows = [d.to_dict() | {"problems": counts.get(d.name, 0)} for d in selector.devices()]
+    if as_json:
+        print_json(rows)
+    else:
+        cells = [(r["name"], r["backend"] or "imported", f"{r['problems']:,}") for r in rows]
+        print_table(("device", "kernels", "problems timed"), cells, (2,))

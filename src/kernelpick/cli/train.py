@@ -1,0 +1,53 @@
+"""`kernelpick train`, `evaluate` and `report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..selector.dispatch import Selector
+from ..selector.figures import shown
+from ._shared import AsJson, DeviceName, print_json, print_outcome, print_table, timed_device
+
+app = typer.Typer()
+
+_COMPARED = {
+    "mean": "mean",
+    "p10": "10th percentile",
+    "worst": "worst",
+    "top1_accuracy": "top-1 accuracy",
+    "top2_timed": "timing the top two",
+}
+
+
+@app.command()
+def train(device: DeviceName = None, as_json: AsJson = False) -> None:
+    """Train a model on the stored timings. It takes over unless the old one is better."""
+    from ..selector.training.promotion import retrain
+
+    selector = Selector()
+    outcome = retrain(selector.store(), timed_device(selector, device).name)
+    if as_json:
+        model, promoted, reason, version = outcome
+        verdict = {"version": version, "promoted": promoted, "reason": reason}
+        print_json({"device": model.device.name, **verdict, "card": model.card})
+    else:
+        print_outcome(outcome)
+
+
+@app.command()
+def evaluate(device: DeviceName = None, as_json: AsJson = False) -> None:
+    """Compare six selectors on the same held-out groups of problems. Stores nothing."""
+    from ..selector.training.baselines import compare
+    from ..selector.training.promotion import stored_courses
+
+    selector = Selector()
+    name = timed_device(selector, device).name
+    results = compare(stored_courses(selector.store(), name, use_prior=False))
+    if as_json:
+        print_json(results)
+        return
+    tested = max(figures["tested"] for figures in results.values())
+    typer.echo(f"Percent of the oracle on {tested:,} held-out problems of {name}")
+    rows = [[method, *(shown(f, key) or "-" for key in _COMPARED)] for method, f in results.items()]
+    print_table(["selector", *_COMPARED.values()], rows, range(1, len(_COMPARED) + 1))

@@ -1,0 +1,156 @@
+"""`kernelpick tune` and `profile`."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich import progress as bars
+from rich.console import Console
+
+from ..kernels.devices import Device
+from ..kernels.problems import Problem
+from ..selector.dispatch import Selector
+from ..selector.gain import gain_over_vendor
+from ..selector.store.records import times_of
+from ._shared import DeviceName, print_outcome, read_problems
+from .workload import Layout, Sizes
+
+if TYPE_CHECKING:
+    from ..selector.profiling.profiler import Progress
+    from ..selector.workloads.sampler import Task
+
+app = typer.Typer()
+
+Workloads = Annotated[
+    list[str] | None, typer.Argument(help="Models, logs or lists of problems, to time first.")
+]
+Budget = Annotated[float, typer.Option(metavar="SECONDS", help="How long to take.")]
+Seed = Annotated[int, typer.Option(help="Of the sampler that draws problems around the suites.")]
+Cluster = Annotated[
+    str | None, typer.Option("--ray", metavar="ADDRESS", help="Profile on a Ray cluster.")
+]
+
+_MOST_NAMED = 5
+
+
+@app.command()
+def tune(
+    workloads: Workloads = None,
+    budget: Budget = 60,
+    device: DeviceName = None,
+    if_needed: Annotated[
+        bool, typer.Option("--if-needed", help="Do nothing if the device has a model of its own.")
+    ] = False,
+    seed: Seed = 0,
+    ray: Cluster = None,
+    size: Sizes = None,
+    layout: Layout = None,
+) -> None:
+    """Profile this device, train its model, and print the report card."""
+    selector, calls = Selector(), read_problems(workloads or [], size, layout)
+    if if_needed and (model := selector.model(device)) and model.device == selector.device(device):
+        typer.echo(f"{model.device.name} has a model.")
+        return
+    from ..selector.training.promotion import retrain
+    from ..selector.tuning import profiling_share
+
+    for timed in _profile(selector, device, calls, profiling_share(budget), seed, ray, suites=True):
+        with Console(stderr=True).status("Training"):
+            outcome = retrain(selector.store(), timed.name)
+        print_outcome(outcome)
+        _print_gain(selector, timed, calls)
+
+
+@app.command()
+def profile(
+    workloads: Workloads = None,
+    budget: Budget = 60,
+    device: DeviceName = None,
+    seed: Seed = 0,
+    ray: Cluster = None,
+    size: Sizes = None,
+    layout: Layout = None,
+) -> None:
+    """Check and time kernels: on a workload, or else on the built-in suites."""
+    from ..selector.tuning import check_budget
+
+    selector, calls = Selector(), read_problems(workloads or [], size, layout)
+    for timed in _profile(selector, device, calls, check_budget(budget), seed, ray, suites=not calls):
+        _print_gain(selector, timed, calls)
+
+
+def _profile(
+    selector: Selector,
+    device: str | None,
+    calls: Mapping[Problem, int],
+    seconds: float,
+    seed: int,
+    ray: str | None,
+    suites: bool,
+) -> list[Device]:
+    from ..selector import tuning
+    from ..selector.profiling import profiler
+
+    store = selector.store()
+
+    def agenda(where: Device) -> Iterator["Task"]:
+        return iter(tuning.agenda(selector, store, where, calls, suites, seed))
+
+    if ray:
+        from ..selector.profiling.cluster import profile_on_cluster
+
+        with _progress_bar("the cluster", seconds) as report:
+            results = profile_on_cluster(ray, store, device or "cpu", agenda, seconds, report)
+    else:
+        here = tuning.local_device(selector, device)
+        with _progress_bar(here.name, seconds) as report:
+            results = {here: profiler.profile(store, here, agenda(here), seconds, report)}
+    for where, progress in results.items():
+        _print_progress(where, progress)
+    return list(results)
+
+
+@contextlib.contextmanager
+def _progress_bar(name: str, seconds: float) -> Iterator[Callable[["Progress"], None]]:
+    """It is redrawn only between problems: a thread of its own would disturb the timings."""
+    title, count = (bars.TextColumn(f"{{task.{f}}}", markup=False) for f in ("description", "fields[count]"))
+    columns = title, bars.BarColumn(), bars.TaskProgressColumn(), count
+    with bars.Progress(*columns, console=Console(stderr=True), auto_refresh=False) as bar:
+        task = bar.add_task(f"Profiling {name}", total=seconds, count="")
+
+        def report(progress: "Progress") -> None:
+            left = math.ceil(max(0, seconds - progress.elapsed_s))
+            count = f"{progress.problems} problems, {left} s left"
+            bar.update(task, completed=progress.elapsed_s, count=count, refresh=True)
+
+        try:
+            yield report
+        except KeyboardInterrupt:
+            bar.console.print("Stopped. What was timed is stored; run the command again to go on.")
+            raise
+        bar.update(task, completed=seconds, count="")
+
+
+def _print_progress(device: Device, progress: "Progress") -> None:
+    typer.echo(
+        f"Stored {progress.timings:,} timings of {progress.problems:,} problems on {device.name} "
+        f"in {progress.elapsed_s:.0f} s."
+    )
+    failed = (f"{row.kernel} failed on {problem}: {row.failure}" for problem, row in progress.failures)
+    passed = (f"passed over {problem}: {cause}" for problem, cause in progress.passed_over)
+    lines = list(itertools.chain(failed, passed))
+    for line in lines[:_MOST_NAMED]:
+        typer.echo(line, err=True)
+    if len(lines) > _MOST_NAMED:
+        typer.echo(f"and {len(lines) - _MOST_NAMED} more; `kernelpick export` lists failures", err=True)
+
+
+def _print_gain(selector: Selector, device: Device, calls: Mapping[Problem, int]) -> None:
+    if calls:
+        selector.reload(device)
+        state = selector.state(device)
+        choices = {p: selector.select(p, device) for p in calls if times_of(state.timings.get(p, ()))}
+        typer.echo(gain_over_vendor(state, choices, calls))
