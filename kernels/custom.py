@@ -1,4 +1,4 @@
-"""Users' own kernels: a function, wrapped so that it is checked, timed and chosen like any other."""
+"""Users' own kernels: functions that are checked, timed and chosen like any other kernel."""
 
 import re
 from collections.abc import Callable
@@ -42,7 +42,9 @@ def register_kernel(
     a problem, and give the reason not to run it, bytes of scratch and a bound on relative error.
     """
     if not isinstance(name, str) or not _NAME.fullmatch(name):
-        _READER.reject("name", name, "name must be lower-case letters, digits and _, joined by dots")
+        _READER.reject(
+            "name", name, "name must be lower-case letters, digits and _, joined by dots"
+        )
     fields = {
         "op": _READER.one_of("op", op, OPS),
         "backend": _READER.one_of("backend", backend, registry.BACKENDS),
@@ -64,7 +66,9 @@ def register_kernel(
 class CustomKernel(Kernel[Any]):
     family = "custom"
 
-    def __init__(self, name: str, fields: dict[str, Any], prepare: Callable[..., Any], hooks: dict[str, Any]) -> None:
+    def __init__(
+        self, name: str, fields: dict[str, Any], prepare: Callable[..., Any], hooks: dict[str, Any]
+    ) -> None:
         self.__dict__.update(fields)
         super().__init__(name)
         self._prepare, self._hooks = prepare, hooks
@@ -75,13 +79,17 @@ class CustomKernel(Kernel[Any]):
         if problem.dtype == "bfloat16":
             return "a user's kernel cannot take bfloat16, which NumPy and CuPy lack"
         reason = self._hooks["declines"] and self._hooks["declines"](problem)
-        return (reason if isinstance(reason, str) else "it declines the problem") if reason else None
+        return (
+            (reason if isinstance(reason, str) else "it declines the problem") if reason else None
+        )
 
     def workspace(self, problem: Problem, device: Device) -> int:
         return int(self._hooks["workspace"](problem)) if self._hooks["workspace"] else 0
 
     def error(self, problem: Problem) -> float:
-        return float(self._hooks["error"](problem)) if self._hooks["error"] else super().error(problem)
+        return (
+            float(self._hooks["error"](problem)) if self._hooks["error"] else super().error(problem)
+        )
 
     def estimate_ms(self, problem: Problem, device: Device) -> float:
         built_in = registry.backend(self.backend).kernels()
@@ -98,11 +106,13 @@ class CustomKernel(Kernel[Any]):
             weight = backend.broadcast(weight, (problem.output[0], *weight.shape[1:]))
 
         def run(first: Array, second: Array, result: Array) -> Array:
-            made = compute(first) if is_conv else compute(first, weight if second is None else second)
+            made = (
+                compute(first) if is_conv else compute(first, weight if second is None else second)
+            )
             made = backend.borrow(made, f"the result of {self.name}")
             if made.shape != result.shape:
                 raise OperandError(
-                    f"cannot run {problem.op}: {self.name} returned shape {made.shape}, not {result.shape}"
+                    f"cannot run {self.name}: it returned shape {made.shape}, not {result.shape}"
                 )
             backend.copy(result, made)
             for addend in (bias, second if is_conv else None):

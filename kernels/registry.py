@@ -46,7 +46,9 @@ def kernels_of(backend_name: str) -> list[Kernel[Any]]:
 def register(kernel: Kernel[Any]) -> None:
     """Adds a user's kernel. It replaces an earlier one of its name, but never a built-in one."""
     if any(kernel.name == own.name for own in backend(kernel.backend).kernels()):
-        raise ProblemError(f"cannot register {kernel.name}: a built-in kernel has that name", "name")
+        raise ProblemError(
+            f"cannot register {kernel.name}: a built-in kernel has that name", "name"
+        )
     _added[kernel.name] = kernel
     kernels.cache_clear()
     all_kernels.cache_clear()
@@ -66,7 +68,7 @@ def _load_entry_points() -> None:
 
 @functools.cache
 def _pending_entry_points() -> Iterator[Any]:
-    """One iterator for the process, so that each is loaded once, even if loading comes back here."""
+    """One iterator for the process, so that each loads once, even if loading comes back here."""
     from importlib import metadata
 
     return iter(metadata.entry_points(group=ENTRY_POINTS))

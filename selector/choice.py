@@ -22,7 +22,7 @@ class Choice:
     predicted_ms: float | None
     """None only for a pinned kernel of which nothing else is known."""
     alternatives: tuple[Alternative, ...]
-    """The next best kernels that the constraints allow, best first."""
+    """Other kernels that the constraints allow, best first: the measured, then the predicted."""
     device: str
     confidence: float | None = None
     """For a model's answer, the chance that the kernel is within 5% of the fastest."""
@@ -45,9 +45,8 @@ class Choice:
     def from_dict(cls, answer: Mapping[str, Any]) -> "Choice":
         """The inverse of `to_dict`. Fields that a later version added are left out."""
         others = tuple(Alternative(o["kernel"], o["predicted_ms"]) for o in answer["alternatives"])
-        return cls(
-            **{name: answer[name] for name in _FIELDS if name in answer} | {"alternatives": others}
-        )
+        fields: dict[str, Any] = {name: answer[name] for name in _FIELDS if name in answer}
+        return cls(**fields | {"alternatives": others})
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _FIELDS}

@@ -15,7 +15,6 @@ from .model import LEAST_SCORE, Ranker
 from .state import State, warn
 from .store.records import Timing
 
-ALTERNATIVES = 4
 _RESCALED = 5  # A borrowed model's best few are corrected for the device. Each costs two estimates.
 
 
@@ -74,25 +73,28 @@ class Chooser:
     def explain(self, problem: Problem, request: Request) -> Choice:
         """With every kernel that may run as an alternative, and the reason against each other."""
         facts = self._facts.get(problem, NO_FACTS)
-        choice = self._choose_fully(problem, request, facts, None)
+        choice = self._choose_fully(problem, request, facts, every=True)
         return dataclasses.replace(choice, excluded=self._excluded(problem, request, facts))
 
     def _choose_fully(
-        self, problem: Problem, request: Request, facts: Facts, most: int | None = ALTERNATIVES
+        self, problem: Problem, request: Request, facts: Facts, every: bool = False
     ) -> Choice:
         def entries() -> Iterator[Alternative]:
-            return (entry for _, entry in self._ranking(problem, request, facts))
+            return (entry for _, entry in self._ranking(problem, request, facts, every))
 
         source: Source
-        if pinned := next((p for p in facts.pins if self._usable(p, problem, request, facts)), None):
+        if pinned := next(
+            (p for p in facts.pins if self._usable(p, problem, request, facts)), None
+        ):
             source = "pinned"
-            best = next((e for e in entries() if e.kernel == pinned), Alternative(pinned, None))
-        elif first := next(self._ranking(problem, request, facts), None):
+            ranking = self._ranking(problem, request, facts, every=True)
+            best = next((e for _, e in ranking if e.kernel == pinned), Alternative(pinned, None))
+        elif first := next(self._ranking(problem, request, facts, every), None):
             source, best = first
         else:
             raise self._nothing_for(problem, request, facts)
         return deferred(
-            lambda: tuple(itertools.islice((e for e in entries() if e.kernel != best.kernel), most)),
+            lambda: tuple(entry for entry in entries() if entry.kernel != best.kernel),
             kernel=best.kernel,
             source=source,
             predicted_ms=best.predicted_ms,
@@ -101,9 +103,12 @@ class Chooser:
         )
 
     def _ranking(
-        self, problem: Problem, request: Request, facts: Facts
+        self, problem: Problem, request: Request, facts: Facts, every: bool
     ) -> Iterator[tuple[Source, Alternative]]:
-        """Each kernel that may run, once: those of one source before any of the next."""
+        """Each kernel that may run, once: those of one source before any of the next.
+
+        Estimates are slow, so unless `every` kernel is wanted they only fill an empty ranking.
+        """
         seen: set[str] = set()
         sources: dict[Source, Iterator[Alternative]] = {
             "measured": self._measured(problem, request, facts),
@@ -111,6 +116,8 @@ class Chooser:
             "heuristic": self._estimated(problem, request, facts),
         }
         for source, entries in sources.items():
+            if source == "heuristic" and seen and not every:
+                return
             for entry in entries:
                 if entry.kernel not in seen:
                     seen.add(entry.kernel)
@@ -198,13 +205,17 @@ class Chooser:
     def _nothing_for(self, problem: Problem, request: Request, facts: Facts) -> NoKernelError:
         failed = f"cannot select for {problem} on {self.device.name}"
         if not (excluded := self._excluded(problem, request, facts)):
-            return NoKernelError(f"{failed}: it has no {problem.op} model; `kernelpick train` makes one")
+            return NoKernelError(
+                f"{failed}: it has no {problem.op} model; `kernelpick train` makes one"
+            )
         runnable = self._kernels[problem.op]
 
         def declines(name: str) -> bool:
             return name in runnable and bool(runnable[name].declines(problem, self.device))
 
-        reasons = "; ".join(f"{name}: {excluded[name]}" for name in sorted(excluded, key=declines)[:3])
+        reasons = "; ".join(
+            f"{name}: {excluded[name]}" for name in sorted(excluded, key=declines)[:3]
+        )
         return NoKernelError(f"{failed}: all {len(excluded)} kernels are ruled out ({reasons})")
 
 

@@ -70,7 +70,7 @@ class Selector:
         vendor: bool = True,
         explain: bool = False,
     ) -> Choice:
-        """`one_shot` adds the cost of preparing weights; `vendor=False` keeps to our own kernels."""
+        """`one_shot` adds the cost of preparing weights; `vendor=False` keeps to our kernels."""
         if not isinstance(problem, (Conv2d, Matmul)):
             _READER.reject("problem", problem, "problem must be a Conv2d or a Matmul")
         chooser = (device is None and self._choosers.get(None)) or self._chooser(device)

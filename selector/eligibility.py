@@ -36,7 +36,9 @@ UNKNOWN = "no kernel of that name is registered"
 class Eligibility:
     def __init__(self, state: State) -> None:
         self._device = device = state.device
-        self.kernels = {op: registry.kernels(device.backend, op) if device.backend else {} for op in OPS}
+        self.kernels = {
+            op: registry.kernels(device.backend, op) if device.backend else {} for op in OPS
+        }
         """Empty for a device that is known only from its timings."""
         self._denied = [r.kernel for r in state.rules if r.action == "deny" and r.problem is None]
         self._barred = {
@@ -65,7 +67,9 @@ class Eligibility:
             return UNKNOWN
         if not request.vendor and kernel.family == "vendor":
             return "it is a vendor library, and none was wanted"
-        return self._barred.get(name) or request.constraints.exclusion(kernel, problem, self._device)
+        return self._barred.get(name) or request.constraints.exclusion(
+            kernel, problem, self._device
+        )
 
     def _by_data(
         self, name: str, problem: Problem, request: Request, timing: Timing | None

@@ -21,7 +21,9 @@ class Gain(NamedTuple):
 
     def __str__(self) -> str:
         if not self.timed:
-            return "No gain over a vendor library is measured; `kernelpick tune WORKLOAD` times both."
+            return (
+                "No gain over a vendor library is measured; `kernelpick tune WORKLOAD` times both."
+            )
         return (
             f"Measured on {self.timed:,} of {self.problems:,} problems, weighted by calls: "
             f"{self.chosen_ms:.4g} ms against the vendor library's {self.vendor_ms:.4g} ms, "
@@ -29,7 +31,9 @@ class Gain(NamedTuple):
         )
 
 
-def gain_over_vendor(state: State, choices: Mapping[Problem, Choice], calls: Mapping[Problem, int]) -> Gain:
+def gain_over_vendor(
+    state: State, choices: Mapping[Problem, Choice], calls: Mapping[Problem, int]
+) -> Gain:
     """The vendor's time for each problem is that of its fastest library."""
     chosen_ms = vendor_ms = 0.0
     timed = 0
@@ -38,7 +42,9 @@ def gain_over_vendor(state: State, choices: Mapping[Problem, Choice], calls: Map
         vendors = [
             times[name]
             for name, kernel in registry.kernels(state.device.backend, problem.op).items()
-            if name in times and kernel.family == "vendor" and not DEFAULT.exclusion(kernel, problem, state.device)
+            if name in times
+            and kernel.family == "vendor"
+            and not DEFAULT.exclusion(kernel, problem, state.device)
         ]
         if vendors and choice.kernel in times:
             chosen_ms += calls[problem] * times[choice.kernel]

@@ -182,7 +182,8 @@ def _check_card(card: Any) -> None:
             names += ["mean", "p10", "worst", "top1_accuracy", "top2_timed", "best_single_score"]
             check_name("kernel", figures["best_single_kernel"][:100])
         names += [name for name in _OPTIONAL_FIGURES if figures.get(name) is not None]
-        _require(all(0 <= figures[name] < 1e15 for name in names), "its card has a negative figure")
+        valid = all(0 <= figures[name] < 1e15 for name in names) and figures.get("mean", 0) <= 1
+        _require(valid, "a figure of its card is out of range")
     _require(set(card["ops"]) <= set(NAMES), "its card names an unknown op")
     for name in card["started_from"]:
         check_name("device", name)

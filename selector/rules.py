@@ -13,12 +13,16 @@ from .dispatch import DeviceLike, Selector
 from .store.records import Rule
 
 
-def pin(selector: Selector, problems: Sequence[Problem], kernel: str | None, device: DeviceLike) -> None:
+def pin(
+    selector: Selector, problems: Sequence[Problem], kernel: str | None, device: DeviceLike
+) -> None:
     where = selector.device(device)
     if kernel is None:
         selector.change_rules(where, remove=[Rule("pin", "", problem) for problem in problems])
         return
-    if not where.backend and (not isinstance(kernel, str) or kernel not in _kernels(selector, where)):
+    if not where.backend and (
+        not isinstance(kernel, str) or kernel not in _kernels(selector, where)
+    ):
         raise NoKernelError(f"cannot pin {kernel!r:.100}: no timing of {where.name} names it")
     for problem in problems if where.backend else ():
         if reason := ANY_ERROR.exclusion(registry.kernel(kernel), problem, where):
@@ -35,9 +39,15 @@ def deny(selector: Selector, pattern: str, problems: Sequence[Problem], device: 
     selector.change_rules(where, add=_denials(pattern, problems))
 
 
-def allow(selector: Selector, pattern: str, problems: Sequence[Problem], device: DeviceLike) -> None:
-    if not isinstance(pattern, str) or not selector.change_rules(device, remove=_denials(pattern, problems)):
-        Fields("allow").reject("kernel", pattern, "no rule denies just that; `kernelpick rules` lists them")
+def allow(
+    selector: Selector, pattern: str, problems: Sequence[Problem], device: DeviceLike
+) -> None:
+    if not isinstance(pattern, str) or not selector.change_rules(
+        device, remove=_denials(pattern, problems)
+    ):
+        Fields("allow").reject(
+            "kernel", pattern, "no rule denies just that; `kernelpick rules` lists them"
+        )
 
 
 def _denials(pattern: str, problems: Sequence[Problem]) -> list[Rule]:

@@ -27,10 +27,11 @@ _FLAGS = dict.fromkeys(("1", "1.0", "true", "yes", "y"), True) | dict.fromkeys(
 )
 
 
-def read_lines(path: Path) -> Iterator[str]:
+def read_lines(path: Path, errors: str = "strict") -> Iterator[str]:
     """The lines of a UTF-8 file, which may be compressed as its suffix says."""
     try:
-        with _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig") as file:
+        opener = _OPENERS.get(path.suffix.lower(), open)
+        with opener(path, "rt", encoding="utf-8-sig", errors=errors) as file:
             while line := file.readline(MAX_LINE):
                 if len(line) == MAX_LINE:
                     raise DataError(f"cannot read {path}: a line has {MAX_LINE} characters or more")

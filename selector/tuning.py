@@ -3,18 +3,14 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
-from ..kernels import registry
-from ..kernels.constraints import DEFAULT
 from ..kernels.devices import Device
-from ..kernels.errors import DeviceError, NoKernelError
+from ..kernels.errors import DeviceError
 from ..kernels.fields import Fields
 from ..kernels.problems import Problem
 from .dispatch import DeviceLike, Selector
 from .profiling.refine import is_here
 from .store.database import Store
-from .store.records import times_of
 from .training.curriculum import by_expected_loss, curriculum
 from .workloads.sampler import Task
 
@@ -22,7 +18,11 @@ MAX_BUDGET_S = 7 * 24 * 3600
 
 
 def check_budget(seconds: float) -> float:
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds <= MAX_BUDGET_S:
+    if (
+        isinstance(seconds, bool)
+        or not isinstance(seconds, int | float)
+        or not 0 < seconds <= MAX_BUDGET_S
+    ):
         rule = f"budget must be a number of seconds, above 0 and at most {MAX_BUDGET_S}"
         Fields("tune").reject("budget", seconds, rule)
     return seconds
@@ -40,7 +40,12 @@ def local_device(selector: Selector, name: DeviceLike) -> Device:
 
 
 def agenda(
-    selector: Selector, store: Store, device: Device, calls: Mapping[Problem, int], suites: bool, seed: int = 0
+    selector: Selector,
+    store: Store,
+    device: Device,
+    calls: Mapping[Problem, int],
+    suites: bool,
+    seed: int = 0,
 ) -> Iterable[Task]:
     """The workload, and then, with `suites`, other problems without end."""
     first = by_expected_loss(selector, device, calls)

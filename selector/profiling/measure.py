@@ -133,7 +133,9 @@ def measure(
             entrant.stopwatch, entrant.samples = None, []
 
     def drop(factor: float) -> None:
-        lead = min((statistics.median_low(e.samples) for e in pacers if e.samples), default=math.inf)
+        lead = min(
+            (statistics.median_low(e.samples) for e in pacers if e.samples), default=math.inf
+        )
         for entrant in entrants:
             if entrant.samples and min(entrant.samples) > factor * lead + entrant.doubt_ms():
                 entrant.stopwatch = None

@@ -38,6 +38,7 @@ def profile(
     report: Callable[[Progress], None] = lambda progress: None,
     kernels: Sequence[Kernel[Any]] | None = None,
     patience_s: float = PATIENCE_S,
+    worker: Worker | None = None,
 ) -> Progress:
     """Times whatever the store lacks. Each problem is committed before the next begins, so a run
     that is interrupted in any way loses only the problem in hand.
@@ -48,7 +49,7 @@ def profile(
         kernels = [k for k in registry.kernels_of(device.backend) if not k.missing()]
     stored = store.timings(device.name).rows
     setup_failures = 0
-    with Worker(device) as worker:
+    with worker or Worker(device) as worker:
         for problem, network in tasks:
             if time.monotonic() >= deadline:
                 progress.out_of_time = True

@@ -54,7 +54,9 @@ def refine(
                 selector, problem, where, constraints, **options | {"explain": True}
             )
             names = [ranked.kernel, *(other.kernel for other in ranked.alternatives)][:top]
-            kernels = map(registry.kernel, dict.fromkeys(names + _favourite(selector, problem, where)))
+            kernels = map(
+                registry.kernel, dict.fromkeys(names + _favourite(selector, problem, where))
+            )
             selector.record(where, problem, measure(problem, where, list(kernels)))
     return select()
 

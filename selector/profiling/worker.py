@@ -85,7 +85,9 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         try:  # Unlike pickle, this carries a user's kernel from a script or a notebook.
             request = cloudpickle.dumps((problem, self._device, kernels))
         except (pickle.PicklingError, TypeError) as error:
-            raise DeviceError(f"cannot send a kernel to the process that times it: {error}") from error
+            raise DeviceError(
+                f"cannot send a kernel to the process that times it: {error}"
+            ) from error
         self._process = self._process or self._start()
         _PROGRESS.pack_into(self._progress, 0, 0, _NO_KERNEL)
         last, since = (0, _NO_KERNEL), time.monotonic()

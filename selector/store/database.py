@@ -118,8 +118,13 @@ class Store:
         """Makes it the newest that is active."""
         table = schema.models.c
         with self.database.transaction(write=True) as connection:
-            since = table.device_id == self._device_id(connection, Device(device)), table.id >= model_id
-            connection.execute(sa.update(schema.models).where(*since).values(active=table.id == model_id))
+            since = (
+                table.device_id == self._device_id(connection, Device(device)),
+                table.id >= model_id,
+            )
+            connection.execute(
+                sa.update(schema.models).where(*since).values(active=table.id == model_id)
+            )
 
     def model_data(self, model_id: int) -> bytes:
         query = sa.select(schema.models.c.data).where(schema.models.c.id == model_id)
@@ -135,7 +140,8 @@ class Store:
             .order_by(table.id)
         )
         return [
-            Rule(action, kernel, key and problem_of_key(key)) for action, kernel, key in self._read(query)
+            Rule(action, kernel, key and problem_of_key(key))
+            for action, kernel, key in self._read(query)
         ]
 
     def change_rules(
@@ -176,7 +182,10 @@ class Store:
         self, connection: sa.Connection, networks: dict[Problem, str | None]
     ) -> list[int]:
         table = schema.problems
-        rows = [{"key": problem_key(problem), "network": network} for problem, network in networks.items()]
+        rows = [
+            {"key": problem_key(problem), "network": network}
+            for problem, network in networks.items()
+        ]
         insert = self.database.insert(table)
         first_known = sa.func.coalesce(table.c.network, insert.excluded.network)
         upsert = insert.on_conflict_do_update(index_elements=["key"], set_={"network": first_known})

@@ -11,7 +11,9 @@ from ..tables import read_lines
 from .collector import Collector
 from .records import Timing
 
-_SHAPE = r"(\d+)-(\d+)-(\d+)-(\d+)x(\d+)-(\d+)-(\d+)-(\d+)-(\d+)-(\d+)x(\d+)-(\d+)x(\d+)-(\d+)x(\d+)"
+_SHAPE = (
+    r"(\d+)-(\d+)-(\d+)-(\d+)x(\d+)-(\d+)-(\d+)-(\d+)-(\d+)-(\d+)x(\d+)-(\d+)x(\d+)-(\d+)x(\d+)"
+)
 _TAIL = r"-\d+-((?:[A-Za-z]+-)+?)([A-Z]+\d\w*)-([FBW])(?:_g(\d+))?"
 _KEY = re.compile((_SHAPE + _TAIL).replace(r"\d+", r"\d{1,10}"))
 _ANY_KEY = re.compile(r"\d+-\d+-\d+-[\w-]+-([FBW])(_\w+)?\s*=")
@@ -48,7 +50,9 @@ def read_find_db(path: Path, device: str, into: Collector) -> None:
 
 def _problem(key: str) -> Conv2d:
     if not (match := _KEY.fullmatch(key)):
-        raise _Skip("a 3-D convolution" if re.search(r"\dx\d+x\d", key) else "an unknown kind of key")
+        raise _Skip(
+            "a 3-D convolution" if re.search(r"\dx\d+x\d", key) else "an unknown kind of key"
+        )
     *sizes, layouts, dtype, _, groups = match.groups()
     c, h, w, r, s, k, out_h, out_w, n, *geometry = map(int, sizes)
     if (layout := set(layouts.lower().split("-")[:-1])) not in ({"nchw"}, {"nhwc"}):
@@ -59,7 +63,9 @@ def _problem(key: str) -> Conv2d:
     count = int(groups or 1)
     try:
         weight = (k, c // max(count, 1), r, s)
-        problem = Conv2d((n, c, h, w), weight, stride, padding, dilation, count, _DTYPES[dtype], *layout)
+        problem = Conv2d(
+            (n, c, h, w), weight, stride, padding, dilation, count, _DTYPES[dtype], *layout
+        )
     except ProblemError as error:
         raise _Skip("a key with inconsistent sizes") from error
     if problem.output[2:] != (out_h, out_w):
@@ -79,4 +85,6 @@ def _timings(entries: str) -> Iterator[Timing]:
         except (ValueError, IndexError) as error:
             raise DataError(f"{entry!r:.80} is not NAME:TIME,WORKSPACE,ALGORITHM") from error
         known = 0 <= workspace < 2**63
-        yield Timing(name, 1, time_ms if math.isfinite(time_ms) else 0, workspace if known else None)
+        yield Timing(
+            name, 1, time_ms if math.isfinite(time_ms) else 0, workspace if known else None
+        )

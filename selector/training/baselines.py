@@ -11,7 +11,7 @@ from sklearn.neural_network import MLPRegressor
 from sklearn.tree import DecisionTreeRegressor
 
 from . import card
-from .dataset import Array, Dataset
+from .dataset import Array
 from .scoring import Picks, splits
 from .teacher import Standardiser
 from .trainer import Course, in_parallel
@@ -27,7 +27,9 @@ def _regressing(make: Callable[[int], Any]) -> Method:
     def method(course: Course, train: Array, test: Array) -> Picks:
         known, held_out = course.data[train], course.data[test]
         standardise, targets = Standardiser(known), np.nan_to_num(known.scores)
-        regressor = make(len(known)).fit(standardise(known), targets if targets.shape[1] > 1 else targets[:, 0])
+        regressor = make(len(known)).fit(
+            standardise(known), targets if targets.shape[1] > 1 else targets[:, 0]
+        )
         return Picks.of(held_out, regressor.predict(standardise(held_out)).reshape(len(test), -1))
 
     return method
@@ -46,14 +48,20 @@ def _estimate(course: Course, train: Array, test: Array) -> Picks:
 
 def _network(count: int) -> Any:
     epochs = int(np.clip(1_000_000 // count, 30, 400))
-    return MLPRegressor(hidden_layer_sizes=(128, 128), alpha=0.01, max_iter=epochs, tol=1e-6, random_state=0)
+    return MLPRegressor(
+        hidden_layer_sizes=(128, 128), alpha=0.01, max_iter=epochs, tol=1e-6, random_state=0
+    )
 
 
 METHODS: dict[str, Method] = {
     "best single kernel": _single,
     "analytic estimate": _estimate,
     "k-NN": _regressing(lambda count: KNeighborsRegressor(min(5, count), weights="distance")),
-    "CART": _regressing(lambda count: DecisionTreeRegressor(min_samples_leaf=1 + count.bit_length() // 2, random_state=0)),
+    "CART": _regressing(
+        lambda count: DecisionTreeRegressor(
+            min_samples_leaf=1 + count.bit_length() // 2, random_state=0
+        )
+    ),
     "neural network": _regressing(_network),
     "XGBoost": lambda course, train, test: course.test(train, test)[0],
 }

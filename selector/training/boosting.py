@@ -18,6 +18,7 @@ def boost(
     targets: Array,
     rounds: int,
     weights: Array | None = None,
+    /,
     **settings: Any,
 ) -> Any:
     """On one thread: callers run several fits at once, and the result never depends on the host."""

@@ -42,8 +42,12 @@ def worst_picks(parts: Sequence[Picks]) -> list[dict[str, Any]]:
         for row in np.argsort(scores)[:_WORST_PICKS]:
             best = np.nanargmax(np.where(data.allowed[row], data.scores[row], 0))
             names = {"picked": data.kernels[part.columns[row, 0]], "best": data.kernels[best]}
-            rows.append({"problem": data.problems[row].to_dict(), "score": _rounded(scores[row])} | names)
-    return sorted((row for row in rows if row["score"] < 1), key=lambda row: row["score"])[:_WORST_PICKS]
+            rows.append(
+                {"problem": data.problems[row].to_dict(), "score": _rounded(scores[row])} | names
+            )
+    return sorted((row for row in rows if row["score"] < 1), key=lambda row: row["score"])[
+        :_WORST_PICKS
+    ]
 
 
 def calibration_error(confidence: Array, scores: Array) -> float:
@@ -81,7 +85,7 @@ def _noise_ceiling(datasets: Sequence[Dataset]) -> float | None:
     """
     rng, scores = np.random.default_rng(0), []
     for data in datasets:
-        data = data[np.isfinite(data.noise).any(1)]
+        data = data[np.flatnonzero(np.isfinite(data.noise).any(1))]
         true = np.where(data.allowed & np.isfinite(data.times), data.times, np.inf)
         spread = np.minimum(_IQR_TO_ERROR * np.nan_to_num(data.noise), 1)
         redrawn = true * np.exp(spread * rng.standard_normal((8, *true.shape)))

@@ -11,7 +11,9 @@ from ..store.database import Store
 from ..workloads.sampler import Task, tasks
 
 
-def by_expected_loss(selector: Selector, device: Device, calls: Mapping[Problem, int]) -> list[Task]:
+def by_expected_loss(
+    selector: Selector, device: Device, calls: Mapping[Problem, int]
+) -> list[Task]:
     """A workload's problems: first those on which a wrong pick is likeliest to cost most time."""
 
     def at_stake(problem: Problem) -> float:

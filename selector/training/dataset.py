@@ -98,7 +98,16 @@ def describe(
             traits[row, column] = families.index(kernel.family), *costs
     features = feature_matrix(op, problems, device.threads)
     return Shapes(
-        device, op, kernels, _objects(problems), _objects(groups), features, applies, allowed, estimates, traits
+        device,
+        op,
+        kernels,
+        _objects(problems),
+        _objects(groups),
+        features,
+        applies,
+        allowed,
+        estimates,
+        traits,
     )
 
 
@@ -133,7 +142,9 @@ def with_timings(shapes: Shapes, timings: Sequence[Sequence[Timing]]) -> Dataset
             if entry.spread is not None:
                 noise[row, column] = abs(entry.spread) / (entry.repeats or 1) ** 0.5
         content = repr(sorted((entry.kernel, entry.time_ms or 0) for entry in entries)).encode()
-        digests.append(hashlib.blake2b(shapes.features[row].tobytes() + content, digest_size=5).hexdigest())
+        digests.append(
+            hashlib.blake2b(shapes.features[row].tobytes() + content, digest_size=5).hexdigest()
+        )
     times[~shapes.applies] = np.nan
     best = np.fmin.reduce(np.where(allowed, times, np.nan), axis=1)
     scores = best[:, None] / times
@@ -143,7 +154,13 @@ def with_timings(shapes: Shapes, timings: Sequence[Sequence[Timing]]) -> Dataset
     written_off = np.isnan(ratios) | (ratios < 1 / HOPELESS) | failed
     scores[np.isnan(times) & written_off] = 0
     data = Dataset(
-        **vars(shapes), times=times, best=best, scores=scores, workspace=workspace, noise=noise, digests=_objects(digests)
+        **vars(shapes),
+        times=times,
+        best=best,
+        scores=scores,
+        workspace=workspace,
+        noise=noise,
+        digests=_objects(digests),
     )
     return data[np.isfinite(best)]
 

@@ -40,7 +40,9 @@ class GaussianProcess:
 
     def predict(self, features: Array) -> Array:
         chunks = np.array_split(features, 1 + len(features) // 256)
-        return np.asarray(np.vstack([self._towards(c) @ self._weights for c in chunks]) + self._mean)
+        return np.asarray(
+            np.vstack([self._towards(c) @ self._weights for c in chunks]) + self._mean
+        )
 
     def covariance(self, features: Array) -> Array:
         """What remains uncertain among these points, as a share of the prior's variance."""
@@ -50,7 +52,7 @@ class GaussianProcess:
 
 
 def _fit_scales(features: Array, targets: Array, steps: int) -> tuple[Array, float]:
-    """A few steps of Adam on the marginal likelihood. Stopping early keeps them from overfitting."""
+    """A few steps of Adam on the marginal likelihood. Stopping early prevents overfitting."""
     (count, width), outputs = features.shape, targets.shape[1]
     start = np.append(np.full(width, -0.5 * np.log(width) - 0.7), np.log(0.05))
     logs, momentum, power = start.copy(), np.zeros(width + 1), np.zeros(width + 1)

@@ -41,7 +41,8 @@ def _arbitrary(data: Shapes, rng: random.Random) -> Problem:
     dtype = rng.choice(registry.backend(data.device.backend).profile_dtypes)
     if data.op == "matmul":
         product = free_product(rng).problem
-        return dataclasses.replace(product, dtype=dtype, constant_b=rng.random() < 0.3)  # type: ignore[call-arg]
+        assert isinstance(product, Matmul)
+        return dataclasses.replace(product, dtype=dtype, constant_b=rng.random() < 0.3)
 
     def size(low: float, high: float) -> int:
         return scaled(round(2 ** rng.uniform(low, high)), rng)
@@ -54,7 +55,12 @@ def _arbitrary(data: Shapes, rng: random.Random) -> Problem:
         groups = max(2, size(5, 10) // group_c)
     stride = rng.choice((1, 1, 1, 1, 2, 2, max(r, s)))
     return Conv2d(
-        (rng.choice((1, 1, size(0, 6))), groups * group_c, side, rng.choice((side, side, size(2, 8)))),
+        (
+            rng.choice((1, 1, size(0, 6))),
+            groups * group_c,
+            side,
+            rng.choice((side, side, size(2, 8))),
+        ),
         (groups * group_k, group_c, r, s),
         stride,
         "same" if rng.random() < 0.85 else "valid",

@@ -32,7 +32,9 @@ def splits(data: Dataset, folds: int = 4) -> list[tuple[Array, Array]]:
 def predicted_scores(ranker: Ranker, shapes: Shapes, features: Array | None = None) -> Array:
     """In the columns of `shapes`. A kernel that the ranker does not know gets 0."""
     rows = shapes.features if features is None else features
-    theirs = np.array([ranker.predict(row.tobytes()) for row in rows]).reshape(len(rows), len(ranker.names))
+    theirs = np.array([ranker.predict(row.tobytes()) for row in rows]).reshape(
+        len(rows), len(ranker.names)
+    )
     index = np.array([ranker.names.index(k) if k in ranker.kernels else -1 for k in shapes.kernels])
     return np.where(index < 0, 0, theirs[:, index])
 
@@ -52,7 +54,9 @@ class Picks:
         predicted = np.where(data.allowed, predicted, -np.inf)
         if data.device.backend:  # Nobody can say how an untimed pick would have done.
             predicted = np.where(np.isnan(data.scores), -np.inf, predicted)
-        columns = np.argsort(-predicted, axis=1, kind="stable")[:, [0, min(1, len(data.kernels) - 1)]]
+        columns = np.argsort(-predicted, axis=1, kind="stable")[
+            :, [0, min(1, len(data.kernels) - 1)]
+        ]
         ranked = np.take_along_axis(predicted, columns, 1)
         columns[:, 1] = np.where(np.isfinite(ranked[:, 1]), columns[:, 1], columns[:, 0])
         return cls(data, columns, np.maximum(ranked, 0))

@@ -17,7 +17,9 @@ TAUGHT_BELOW = 3000  # With more imported problems than this, a teacher adds not
 
 _REAL_WEIGHT = 2.0
 _SIZES = "rows columns depth count flops bytes n c pixels k group_c"  # May be off by a factor of 2.
-_TRAITS = "itemsize bfloat16 r s stride_h stride_w dilation nhwc max_pool trans_a trans_b constant_b"
+_TRAITS = (
+    "itemsize bfloat16 r s stride_h stride_w dilation nhwc max_pool trans_a trans_b constant_b"
+)
 
 
 def needs_teacher(data: Dataset) -> bool:
@@ -93,13 +95,15 @@ def _head(
 
 
 def _settings(rows: int, outputs: int, taught: bool) -> tuple[int, dict[str, float]]:
-    import os, json
-    if e := os.environ.get("ST"):
-        e = json.loads(e)
-        return e.pop("rounds"), e
     if taught:
         return 80, {"eta": 0.3, "max_depth": 6, "colsample_bynode": 0.3, "min_child_weight": 0.5}
-    return 200, {"eta": 0.1, "max_depth": 9, "colsample_bytree": 0.4, "min_child_weight": 0.5, "max_bin": 256}
+    return 200, {
+        "eta": 0.1,
+        "max_depth": 9,
+        "colsample_bytree": 0.4,
+        "min_child_weight": 0.5,
+        "max_bin": 256,
+    }
 
 
 def _feature(data: Shapes, name: str) -> Array:

@@ -123,7 +123,9 @@ class _Corrector:
         guesses = [prior]
         for source in self._sources:
             theirs = source.predict(shapes)
-            index = np.array([source.kernels.index(k) if k in source.kernels else -1 for k in shapes.kernels])
+            index = np.array(
+                [source.kernels.index(k) if k in source.kernels else -1 for k in shapes.kernels]
+            )
             guesses.append(np.where(index[columns] < 0, prior, theirs[rows, index[columns]]))
             parts.append(guesses[-1][:, None])
         return np.hstack(parts, dtype=np.float32), 0.7 * np.mean(guesses, axis=0)
@@ -133,7 +135,9 @@ class _Corrector:
         for start in range(0, len(shapes), 4096):
             part = shapes[start : start + 4096]
             pairs, prior = self._features(part, part.applies)
-            scores[start : start + 4096][part.applies] = prior + self._booster.inplace_predict(pairs)
+            scores[start : start + 4096][part.applies] = prior + self._booster.inplace_predict(
+                pairs
+            )
         return scores
 
     def opinions(self, shapes: Shapes) -> Array:

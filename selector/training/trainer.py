@@ -39,7 +39,9 @@ def in_parallel(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
 class Course:
     """All that one op's ranker may learn from."""
 
-    def __init__(self, data: Dataset, others: Sequence[Dataset] = (), prior: Model | None = None) -> None:
+    def __init__(
+        self, data: Dataset, others: Sequence[Dataset] = (), prior: Model | None = None
+    ) -> None:
         self.data, self._taught = data, needs_teacher(data)
         self._others = related(data, others) if self._taught else []
         self._prior = prior if prior and data.op in prior.rankers else None
@@ -116,10 +118,14 @@ def train(plan: Sequence[Course]) -> Model:
         op = course.data.op
         parts = [picks for picks, _ in tests if picks.data.op == op]
         rankers[op] = ranker = dataclasses.replace(ranker, calibration=_calibrate(parts))
-        confidence += [ranker.confidence(*pair) for part in parts for pair in part.expected.tolist()]
+        confidence += [
+            ranker.confidence(*pair) for part in parts for pair in part.expected.tolist()
+        ]
         by_op[op] = {"problems": len(course.data)} | card.figures(parts)
     parts = [picks for picks, _ in tests]
-    held_out: dict[str, float | None] = dict.fromkeys(d for course in plan for d in course.data.digests)
+    held_out: dict[str, float | None] = dict.fromkeys(
+        d for course in plan for d in course.data.digests
+    )
     for part in parts:
         held_out |= zip(part.data.digests, np.round(part.scores, 4).tolist(), strict=True)
     report: dict[str, Any] = {"problems": sum(len(course.data) for course in plan)}

@@ -49,7 +49,9 @@ class Source:
     @classmethod
     def from_model(cls, model: Model, op: str) -> "Source":
         ranker = model.rankers[op]
-        return cls(model.device, ranker.names, lambda rows: [ranker.predict(r.tobytes()) for r in rows])
+        return cls(
+            model.device, ranker.names, lambda rows: [ranker.predict(r.tobytes()) for r in rows]
+        )
 
     def predict(self, shapes: Shapes) -> Array:
         """The first columns are the scores of `kernels`."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ...kernels.backend import Backend
 from ...kernels.errors import ProblemError
-from ...kernels.problems import Conv2d, Matmul, Problem
+from ...kernels.problems import Matmul, Problem
 from ...training_data.networks import NETWORKS, im2win_layers
 
 BATCHES = (1, 2, 8, 32, 128)
@@ -86,10 +86,10 @@ def scaled(size: int, rng: random.Random) -> int:
 def _varied(task: Task, rng: random.Random, backend: Backend) -> Task:
     problem, dtype = task.problem, rng.choice(backend.profile_dtypes)
     if isinstance(problem, Matmul):
-        sizes = [scaled(size, rng) for size in (problem.m, problem.n, problem.k)]
+        m, n, k = (scaled(size, rng) for size in (problem.m, problem.n, problem.k))
         trans_a, trans_b, constant = (rng.random() < chance for chance in (0.15, 0.5, 0.3))
         constant &= problem.constant_b
-        varied = Matmul(*sizes, problem.batch, trans_a, trans_b, dtype, constant_b=constant)
+        varied = Matmul(m, n, k, problem.batch, trans_a, trans_b, dtype, constant_b=constant)
         return Task(varied, task.network)
     n, c, h, w = problem.input
     k, group_c, r, s = problem.weight

@@ -22,15 +22,8 @@ from .selector.choice import Alternative, Choice
 __version__ = "0.1.0"
 
 __all__ = [
-    "Choice",
     "Alternative",
-    "allow",
-    "deny",
-    "freeze",
-    "reload",
-    "tune",
-    "use_frozen",
-    "register_kernel",
+    "Choice",
     "Conv2d",
     "DataError",
     "DeviceError",
@@ -41,19 +34,33 @@ __all__ = [
     "OperandError",
     "Plan",
     "ProblemError",
+    "allow",
     "candidates",
     "conv2d",
+    "deny",
+    "freeze",
     "matmul",
     "pin",
     "plan",
+    "register_kernel",
+    "reload",
     "select",
+    "tune",
+    "use_frozen",
 ]
+
+_LAZY = {
+    "Client": ".client",
+    "Workload": ".selector.workloads.workload",
+    "read_workload": ".selector.workloads.files",
+    "record": ".selector.workloads.recording",
+}
 
 
 def __getattr__(name: str) -> Any:
     """These import large libraries, so they load on first use."""
     if name == "torch":
         return importlib.import_module(".torch", __name__)
-    if name == "Client":
-        return importlib.import_module(".client", __name__).Client
+    if name in _LAZY:
+        return getattr(importlib.import_module(_LAZY[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

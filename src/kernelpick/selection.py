@@ -68,7 +68,9 @@ def freeze(
     """Writes today's choices for `problems`, or for a workload's, to a plan file."""
     selector, constraints = default_selector(), Constraints(max_workspace, max_error, exact)
     where = selector.device(device)
-    kernels = {p: selector.select(p, where, constraints).kernel for p in _checked("freeze", problems)}
+    kernels = {
+        p: selector.select(p, where, constraints).kernel for p in _checked("freeze", problems)
+    }
     write_frozen(Path(path), Frozen(where, kernels))
 
 
@@ -107,7 +109,9 @@ def tune(
 def _checked(action: str, problems: Any) -> list[Problem]:
     problems = getattr(problems, "counts", problems)
     if not isinstance(problems, Iterable):
-        Fields(action).reject("problems", problems, "problems must be a workload or a list of problems")
+        Fields(action).reject(
+            "problems", problems, "problems must be a workload or a list of problems"
+        )
     listed = list(problems)
     for problem in listed:
         if not isinstance(problem, Conv2d | Matmul):

@@ -43,7 +43,9 @@ def read_problems(
         try:
             description = json.loads(text)
         except (ValueError, RecursionError) as error:
-            raise DataError(f"cannot read the problem {text:.60}: it is not JSON ({error})") from error
+            raise DataError(
+                f"cannot read the problem {text:.60}: it is not JSON ({error})"
+            ) from error
         workload.add(problem_from_dict(description))
     if arguments and not workload.counts:
         raise DataError("cannot use the workload: it holds no convolution or matrix product")
@@ -66,9 +68,11 @@ def print_json(value: Any) -> None:
     typer.echo(json.dumps(value, indent=2))
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], numbers: Iterable[int] = ()) -> None:
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], numbers: Iterable[int] = ()
+) -> None:
     """Cells are plain text, and are never cut short. `numbers` are the columns to align right."""
-    table = Table(*map(Text, header), box=None, pad_edge=False)  # type: ignore[arg-type]
+    table = Table(*header, box=None, pad_edge=False)
     for index in numbers:
         table.columns[index].justify = "right"
     for column in table.columns:

@@ -25,7 +25,9 @@ def models(device: DeviceName = None, as_json: AsJson = False) -> None:
         try:
             card = Model.from_bytes(store.model_data(stored.id)).card
             superseded = any(row["status"] == "in force" for row in rows)
-            status = "set aside" if not stored.active else "superseded" if superseded else "in force"
+            status = (
+                "set aside" if not stored.active else "superseded" if superseded else "in force"
+            )
         except DataError:
             card, status = {}, "damaged"
         created = f"{stored.created:%Y-%m-%d %H:%M:%S}"
@@ -35,7 +37,13 @@ def models(device: DeviceName = None, as_json: AsJson = False) -> None:
         return
     if rows:
         cells = [
-            (r["version"], r["created"], r["card"].get("problems", ""), shown(r["card"], "mean"), r["status"])
+            (
+                r["version"],
+                r["created"],
+                r["card"].get("problems", ""),
+                shown(r["card"], "mean"),
+                r["status"],
+            )
             for r in rows
         ]
         print_table(("version", "created (UTC)", "problems", "mean", "status"), cells, (0, 2, 3))

@@ -43,9 +43,13 @@ def select(
 ) -> None:
     """Name the fastest kernel for each problem."""
     calls, limits = read_problems(problems, size, layout), (max_workspace, max_error, exact)
-    choices = {p: selection.select(p, device, *limits, explain=explain, measure=measure) for p in calls}
+    choices = {
+        p: selection.select(p, device, *limits, explain=explain, measure=measure) for p in calls
+    }
     if as_json:
-        print_json([{"problem": p.to_dict(), "count": calls[p]} | c.to_dict() for p, c in choices.items()])
+        print_json(
+            [{"problem": p.to_dict(), "count": calls[p]} | c.to_dict() for p, c in choices.items()]
+        )
         return
     rows = [
         (label(p), calls[p], c.kernel, _ms(c.predicted_ms), _source(c)) for p, c in choices.items()

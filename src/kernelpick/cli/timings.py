@@ -30,7 +30,9 @@ def import_timings(
     found = collector.collected()
     added = Selector().store().add(found, replace)
     for timings in found:
-        typer.echo(f"{timings.device.name}: {len(timings):,} timings of {len(timings.rows):,} problems")
+        typer.echo(
+            f"{timings.device.name}: {len(timings):,} timings of {len(timings.rows):,} problems"
+        )
     for reason, count in collector.skipped.most_common():
         typer.echo(f"skipped {count:,}: {reason}")
     known = sum(map(len, found)) - added
@@ -41,7 +43,8 @@ def import_timings(
 @app.command()
 def export(
     output: Annotated[
-        Path | None, typer.Argument(help="A .csv file, or .csv.gz, .bz2 or .xz.", show_default="stdout")
+        Path | None,
+        typer.Argument(help="A .csv file, or .csv.gz, .bz2 or .xz.", show_default="stdout"),
     ] = None,
     device: Annotated[str | None, typer.Option(help="Only this device's.")] = None,
 ) -> None:

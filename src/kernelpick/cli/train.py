@@ -1,8 +1,5 @@
 """`kernelpick train`, `evaluate` and `report`."""
 
-from pathlib import Path
-from typing import Annotated
-
 import typer
 
 from ..selector.dispatch import Selector

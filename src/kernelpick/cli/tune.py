@@ -78,7 +78,9 @@ def profile(
     from ..selector.tuning import check_budget
 
     selector, calls = Selector(), read_problems(workloads or [], size, layout)
-    for timed in _profile(selector, device, calls, check_budget(budget), seed, ray, suites=not calls):
+    for timed in _profile(
+        selector, device, calls, check_budget(budget), seed, ray, suites=not calls
+    ):
         _print_gain(selector, timed, calls)
 
 
@@ -116,7 +118,9 @@ def _profile(
 @contextlib.contextmanager
 def _progress_bar(name: str, seconds: float) -> Iterator[Callable[["Progress"], None]]:
     """It is redrawn only between problems: a thread of its own would disturb the timings."""
-    title, count = (bars.TextColumn(f"{{task.{f}}}", markup=False) for f in ("description", "fields[count]"))
+    title, count = (
+        bars.TextColumn(f"{{task.{f}}}", markup=False) for f in ("description", "fields[count]")
+    )
     columns = title, bars.BarColumn(), bars.TaskProgressColumn(), count
     with bars.Progress(*columns, console=Console(stderr=True), auto_refresh=False) as bar:
         task = bar.add_task(f"Profiling {name}", total=seconds, count="")
@@ -139,18 +143,24 @@ def _print_progress(device: Device, progress: "Progress") -> None:
         f"Stored {progress.timings:,} timings of {progress.problems:,} problems on {device.name} "
         f"in {progress.elapsed_s:.0f} s."
     )
-    failed = (f"{row.kernel} failed on {problem}: {row.failure}" for problem, row in progress.failures)
+    failed = (
+        f"{row.kernel} failed on {problem}: {row.failure}" for problem, row in progress.failures
+    )
     passed = (f"passed over {problem}: {cause}" for problem, cause in progress.passed_over)
     lines = list(itertools.chain(failed, passed))
     for line in lines[:_MOST_NAMED]:
         typer.echo(line, err=True)
     if len(lines) > _MOST_NAMED:
-        typer.echo(f"and {len(lines) - _MOST_NAMED} more; `kernelpick export` lists failures", err=True)
+        typer.echo(
+            f"and {len(lines) - _MOST_NAMED} more; `kernelpick export` lists failures", err=True
+        )
 
 
 def _print_gain(selector: Selector, device: Device, calls: Mapping[Problem, int]) -> None:
     if calls:
         selector.reload(device)
         state = selector.state(device)
-        choices = {p: selector.select(p, device) for p in calls if times_of(state.timings.get(p, ()))}
+        choices = {
+            p: selector.select(p, device) for p in calls if times_of(state.timings.get(p, ()))
+        }
         typer.echo(gain_over_vendor(state, choices, calls))
