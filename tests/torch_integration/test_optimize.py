@@ -108,6 +108,12 @@ def test_a_new_size_is_not_traced_and_old_ones_are_forgotten(x, check, steps):
     assert first() is None
 
 
+def test_dynamic_compilation_still_folds_the_norm(x, check, steps):
+    model = network()
+    check(torch.compile(model, backend="kernelpick", dynamic=True), model, x)
+    assert steps[0].operation.norm.eps == model[1].eps
+
+
 def test_a_size_that_recurs_gets_the_selectors_first_choice(monkeypatch, steps):
     model = nn.Conv2d(128, 128, 3, padding=1).eval()
     with torch.no_grad():

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch.fx import Graph, GraphModule, Node
 
 from . import _calls
@@ -17,6 +19,7 @@ from ._program import Operations, Program
 from ._steps import Site
 
 _SHARED = Operations()
+_LAYERS_WITH_FLOATS = ("batch_norm", "layer_norm", "hardtanh", "dropout")
 
 
 def backend(graph_module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -34,6 +37,7 @@ def compile_graph(
         return forward
     if any(_calls.name(node) in RETYPING for node in graph.nodes):
         return forward
+    _fix_floats(graph)
     _drop_dropout(graph)
     open_attention(graph)
     transparent = Aliasing(graph).is_transparent()
@@ -71,6 +75,23 @@ def _trains(node: Node) -> bool:
 def _is_idle_dropout(node: Node) -> bool:
     call = _calls.arguments(node, "input p training", training=True)
     return call.get("train", call["training"]) is False or call["p"] == 0
+
+
+def _fix_floats(graph: Graph) -> None:
+    """With `dynamic=True`, a layer's eps or bounds arrive as inputs. Traces again without them."""
+    symbols = [
+        str(value.node.expr)
+        for node in graph.nodes
+        if isinstance(value := _calls.example(node), torch.SymFloat)
+        and any(_calls.name(user) in _LAYERS_WITH_FLOATS for user in node.users)
+        and _calls.name(node) == "item"
+        and node.all_input_nodes[0].op == "placeholder"
+        and value.node.hint is not None
+    ]
+    if fresh := [symbol for symbol in symbols if not TensorifyState.should_specialize(symbol)]:
+        for symbol in fresh:
+            TensorifyState.specialize(symbol)
+        raise TensorifyScalarRestartAnalysis
 
 
 def _drop_dropout(graph: Graph) -> None:

@@ -2,21 +2,16 @@
 
 import contextlib
 import functools
-import types
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch._dynamo
 from torch import Tensor, nn
-from torch.fx.experimental import _config as shape_config
 from torch.utils import _pytree as pytree
 
-from ..kernels.errors import KernelpickWarning, OperandError
-from ._compiler import compile_graph
+from ..kernels.errors import OperandError
 from ._gradients import differentiable
-from ._program import Operations
+from ._tracing import Tracer
 
 if TYPE_CHECKING:
     from ._explain import LayerReport
@@ -69,44 +64,17 @@ def inference(model: nn.Module) -> Iterator[None]:
                     buffer.copy_(before)
 
 
-def _call(model: nn.Module, args: Any, kwargs: Any) -> Any:
-    return model(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _size_agnostic() -> Iterator[None]:
-    """Keeps a trace from assuming what only holds of its example: that a size is 1, that two are
-    equal, that the batch is too small for NNPACK, or that no hook will be added."""
-    with (
-        shape_config.patch(backed_size_oblivious=True, use_duck_shape=False),
-        torch._dynamo.config.patch(
-            specialize_float=True, skip_nnmodule_hook_guards=False, recompile_limit=64
-        ),
-        torch.backends.nnpack.flags(enabled=False),
-    ):
-        yield
-
-
 class Optimized(nn.Module):  # type: ignore[misc]
     """It has the model's own submodules, parameters and buffers, under the same names."""
 
     __wrapped__: nn.Module
     _example: Inputs
-    _compiled: Callable[..., Any]
 
     def __init__(self, model: nn.Module, example: Inputs) -> None:
         super().__init__()
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "training")
         self.__dict__.update({name: vars(model)[name] for name in shared}, __wrapped__=model)
-        operations = Operations()
-
-        def kernelpick(module: Any, inputs: Any) -> Any:
-            return compile_graph(module, inputs, operations)
-
-        # Dynamo keeps its traces with the code object, and limits their number.
-        scope = {"__name__": __name__, "__builtins__": __builtins__}
-        call = types.FunctionType(_call.__code__.replace(), scope)
-        self._compiled = torch.compile(call, backend=kernelpick, dynamic=True)
+        self._infer = Tracer(model)
         self._example = example
 
     def __getattr__(self, name: str) -> Any:
@@ -142,14 +110,3 @@ class Optimized(nn.Module):  # type: ignore[misc]
             return model(*args, **kwargs)
         fast = functools.partial(self._infer, args, kwargs)
         return differentiable(fast, lambda: model(*args, **kwargs), inputs, parameters)
-
-    def _infer(self, args: Any, kwargs: Any) -> Any:
-        try:
-            with _size_agnostic():
-                return self._compiled(self.__wrapped__, args, kwargs)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            cause = str(error).strip().partition("\n")[0]
-        result = self.__wrapped__(*args, **kwargs)  # A wrong input raises PyTorch's own error here.
-        message = f"cannot trace the model, so PyTorch ran it: {cause}"
-        warnings.warn(message, KernelpickWarning, stacklevel=2)
-        return result

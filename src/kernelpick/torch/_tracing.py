@@ -1,0 +1,67 @@
+"""Drives TorchDynamo so that one trace serves every input size, and costs little to check."""
+
+import types
+import warnings
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import nn
+from torch.fx.experimental import _config as shape_config
+
+from ..kernels.errors import KernelpickWarning
+from ._compiler import compile_graph
+from ._program import Operations
+
+# They hold during every call, since any call may trace. `patch` would take ten times as long.
+_SETTINGS = (
+    # Not to assume what only holds of the example: that a size is 1, or that two are equal.
+    shape_config._make_closure_patcher(backed_size_oblivious=True, use_duck_shape=False),
+    torch._dynamo.config._make_closure_patcher(specialize_float=True, recompile_limit=64),
+)
+
+
+def _call(model: nn.Module, args: Any, kwargs: Any) -> Any:
+    return model(*args, **kwargs)
+
+
+class Tracer:
+    def __init__(self, model: nn.Module) -> None:
+        self._model, operations = model, Operations()
+
+        def kernelpick(module: Any, inputs: Any) -> Any:
+            return compile_graph(module, inputs, operations)
+
+        # Dynamo keeps its traces with the code object, and limits their number.
+        scope = {"__name__": __name__, "__builtins__": __builtins__}
+        call = types.FunctionType(_call.__code__.replace(), scope)
+        self._compiled = torch.compile(call, backend=kernelpick, dynamic=True)
+        # Dynamo misses hooks that come after the trace, unless it spends 3 µs on each module.
+        self._hook_tables = [
+            t for m in model.modules() for t in (m._forward_hooks, m._forward_pre_hooks)
+        ]
+        self._hooks = self._current_hooks()
+
+    def _current_hooks(self) -> list[int]:
+        return [hook for table in filter(None, self._hook_tables) for hook in table]
+
+    def __call__(self, args: Any, kwargs: Any) -> Any:
+        if self._current_hooks() != self._hooks:
+            return self._model(*args, **kwargs)
+        reverts = [change() for change in _SETTINGS]
+        # Whether NNPACK applies depends on the batch, so the trace would too.
+        if nnpack := torch._C._get_nnpack_enabled():
+            torch._C._set_nnpack_enabled(False)
+        try:
+            return self._compiled(self._model, args, kwargs)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            cause = str(error).strip().partition("\n")[0]
+        finally:
+            for revert in reverts:
+                revert()
+            if nnpack:
+                torch._C._set_nnpack_enabled(True)
+        result = self._model(*args, **kwargs)  # A wrong input raises PyTorch's own error here.
+        message = f"cannot trace the model, so PyTorch ran it: {cause}"
+        warnings.warn(message, KernelpickWarning, stacklevel=2)
+        return result
