@@ -41,7 +41,7 @@ def read_workload(
         raise DataError(
             f"cannot read {path}: save the model with torch.export.save, as a .pt2 file"
         )
-    rest = read_lines(path)
+    rest = read_lines(path, errors="replace")  # A log's other lines may hold any bytes.
     head = list(itertools.islice(rest, _HEAD))
     lines = itertools.chain(head, rest)
     if suffix == ".json" or _JSON.match("".join(head)):

@@ -11,9 +11,12 @@ import torch
 from torch import nn
 from torch._dynamo.utils import counters
 
+from kernelpick.kernels import registry
 from kernelpick.kernels.errors import KernelpickWarning, OperandError
+from kernelpick.selector.choice import Alternative, Choice
+from kernelpick.selector.dispatch import Selector
 from kernelpick.selector.workloads.recording import record
-from kernelpick.torch import _choosing, _layers, _program, explain, optimize
+from kernelpick.torch import _layers, _program, explain, optimize
 
 
 def network():
@@ -114,24 +117,37 @@ def test_dynamic_compilation_still_folds_the_norm(x, check, steps):
     assert steps[0].operation.norm.eps == model[1].eps
 
 
-def test_a_size_that_recurs_gets_the_selectors_first_choice(monkeypatch, steps):
-    model = nn.Conv2d(128, 128, 3, padding=1).eval()
-    with torch.no_grad():
-        fast = optimize(model, torch.randn(1, 128, 2, 2))
-        kind = type(_choosing.registry.kernel(steps[0].task.plan.kernel)).__mro__
-        for base in kind[-4:-2]:
-            monkeypatch.setattr(base, "estimate_prepare_ms", lambda *_: 1e9, raising=False)
-        for _ in range(_program.SETTLE_AFTER + 1):
-            fast(torch.randn(1, 128, 40, 40))
-    problem = steps[-1].task.plan.problem
-    best = _choosing.choose(problem, _choosing.current_device("cpu"), ())
-    assert steps[-1].task.plan.kernel == best.kernel.name
+def test_weights_are_transformed_again_only_for_a_size_that_recurs(monkeypatch, steps, check):
+    kernels = registry.kernels("cpu", "conv2d").values()
+    old, new = (next(k for k in kernels if k.family == f) for f in ("implicit_gemm", "im2win"))
+
+    def select(_selector, problem, device, _constraints):
+        best, other = (old, new) if problem.input[2] == 8 else (new, old)
+        return Choice(best.name, "model", 1.0, (Alternative(other.name, 1.0),), device.name)
+
+    monkeypatch.setattr(Selector, "select", select)
+    model = nn.Conv2d(16, 16, 3).eval()
+    fast = optimize(model, torch.randn(1, 16, 8, 8))
+    for _ in range(_program.SETTLE_AFTER + 2):
+        check(fast, model, torch.randn(1, 16, 9, 9))
+    expected = [old.name] * (1 + _program.SETTLE_AFTER) + [new.name] * 2
+    assert [step.task.plan.kernel for step in steps] == expected
+
+
+@pytest.mark.parametrize(("vendor", "kept"), [("torch", False), ("numpy", True)])
+def test_a_product_that_pytorch_does_faster_stays_with_it(vendor, kept, monkeypatch, steps, check):
+    ours = (Alternative("cpu.gemm.packed", 2.0),)
+    choice = Choice(f"cpu.vendor.{vendor}", "measured", 1.0, ours, "cpu")
+    monkeypatch.setattr(Selector, "select", lambda *_: choice)
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.GELU()).eval(), torch.randn(4, 8)
+    check(optimize(model, x), model, x)
+    assert (steps[0].task is not None) == kept
 
 
 def test_buffers_are_reused(x, steps):
     model = nn.Sequential(*(nn.Conv2d(3, 3, 3, padding=1) for _ in range(7))).eval()
     optimize(model, x)
-    assert len({step._result.data_ptr() for step in steps[:-1]}) == 2
+    assert len({step.result.data_ptr() for step in steps[:-1]}) == 2
 
 
 def test_threads_share_a_model(x):

@@ -191,6 +191,7 @@ def test_saved_workloads_open_and_save_alike(name, tmp_path, read):
         "My layers\n\nOp;M;N;K;Count\nMatMul;2;3;4;1\n;;;;\nmatmul;2;3;4;\n",
         '{"problems": [{"op": "matmul", "m": 2, "n": 3, "k": 4, "count": 2.0}]}',
         '{"op": "matmul", "m": 2, "n": 3, "k": 4}\n' * 2,
+        b"caf\xe9 \xff\n2x4:4x3\n2x4:4x3",
         "\x1b[32m2x4:4x3\x1b[0m\r\n\ufeff\t2x4:4x3  \r\n",
     ],
 )

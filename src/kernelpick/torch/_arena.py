@@ -21,15 +21,15 @@ class Arena:
     def __init__(self) -> None:
         self._buffers: list[NDArray[Any]] = []
         self._busy_until: list[int] = []
-        self._lent: list[Tensor] = []
+        self._lent: dict[int, Tensor] = {}
 
     def restart(self) -> None:
         """Begins the layout for another size."""
         self._busy_until = [-1] * len(self._buffers)
-        self._lent = []
+        self._lent = {}
 
     def owns(self, tensor: Tensor) -> bool:
-        return any(tensor is lent for lent in reversed(self._lent))
+        return id(tensor) in self._lent
 
     def tensor(self, shape: Shape, strides: Shape, dtype: Any, life: tuple[int, int]) -> Tensor:
         """A dense tensor that no other shares between two positions in the graph."""
@@ -40,7 +40,7 @@ class Arena:
         tensor = (
             torch.from_numpy(self._buffers[index][:size]).view(dtype).as_strided(shape, strides)
         )
-        self._lent.append(tensor)
+        self._lent[id(tensor)] = tensor
         return tensor
 
     def _free_buffer(self, size: int, position: int) -> int:

@@ -18,6 +18,8 @@ from ..selector.dispatch import default_selector
 _TF32 = Constraints(max_error=1e-3)
 # oneDNN allocates its result, which is then copied, and generates code for each new size.
 _VENDOR_CONV_HANDICAP = 1.15
+# Weights that are kept go to new pages, whose first touch costs more than their transform.
+_PAGING = 4
 
 
 class Pick(NamedTuple):
@@ -53,7 +55,7 @@ def choose(problem: Problem, device: Device, packed: Collection[Hashable]) -> Pi
     if best.family == "vendor" and (best.backend, best.op) != ("cpu", "conv2d"):
         return None
     if packed and best.packing not in packed:
-        limit = (choice.predicted_ms or 0) + best.estimate_prepare_ms(problem, device)
+        limit = (choice.predicted_ms or 0) + _PAGING * best.estimate_prepare_ms(problem, device)
         for other in choice.alternatives:
             kernel = registry.kernel(other.kernel)
             if kernel.packing in packed and _cost(problem, other) <= limit:

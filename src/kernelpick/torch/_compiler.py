@@ -80,7 +80,7 @@ def _is_idle_dropout(node: Node) -> bool:
 def _fix_floats(graph: Graph) -> None:
     """With `dynamic=True`, a layer's eps or bounds arrive as inputs. Traces again without them."""
     symbols = [
-        str(value.node.expr)
+        str(value.node._expr)
         for node in graph.nodes
         if isinstance(value := _calls.example(node), torch.SymFloat)
         and any(_calls.name(user) in _LAYERS_WITH_FLOATS for user in node.users)
@@ -161,14 +161,17 @@ def _in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
 def _call_steps(graph: Graph, transparent: bool) -> list[tuple[Any, Site]]:
     """Makes the graph take a list of steps before its inputs, and call one for each recipe."""
     aliasing, nodes, layers = Aliasing(graph), list(graph.nodes), list[tuple[Any, Site]]()
+    numbers: dict[Node, int] = {}
     with graph.inserting_before(nodes[0]):
         steps = graph.placeholder("kernelpick_steps")
     for position, node in enumerate(nodes):
         if recipe := node.meta.get("operation"):
             reusable = transparent and not aliasing.escapes(node)
             life = (position, aliasing.last_use[node]) if reusable else None
+            sources = tuple(map(numbers.get, node.args))
+            numbers[node] = len(layers)
             with graph.inserting_before(node):
                 step = graph.call_function(operator.getitem, (steps, len(layers)))
             node.target, node.args = operator.call, (step, *node.args)
-            layers.append((recipe, Site(recipe.title, life)))
+            layers.append((recipe, Site(recipe.title, sources, life)))
     return layers

@@ -69,6 +69,7 @@ class Program:
         Other graphs of the same weights find their transformed forms through `operations`."""
         self._forward, self._layers, self._sized, self._shared = forward, layers, sized, operations
         self._weights = sorted({index for recipe, _ in layers for index in recipe.inputs()})
+        self._sites = [site for _, site in layers]
         self._instances: dict[Hashable, _Instance] = {}
 
     def __call__(self, *inputs: Any) -> Any:
@@ -124,22 +125,42 @@ class Program:
     def _first_run(
         self, instance: _Instance, workspace: _Workspace, size: Hashable, inputs: Any, thrifty: bool
     ) -> Any:
-        """Each step is made when its operands arrive, so no shape has to be predicted."""
-        steps: list[Step] = []
-
-        def bind(operation: Operation, site: Site, *operands: Tensor) -> Tensor:
-            steps.append(step := Step(operation, site, operands, thrifty))
-            step.place(workspace.arena, operands)
-            return _watched(step, *operands)
-
-        workspace.arena.restart()
-        pairs = zip(instance.operations, self._layers, strict=True)
-        binders = [functools.partial(bind, operation, site) for operation, (_, site) in pairs]
-        outputs = self._forward(binders, *inputs)
-        workspace.schedules[size] = _Schedule(steps)
+        binder = _Binder(instance.operations, self._sites, workspace.arena, thrifty)
+        steps = [functools.partial(binder.run, number) for number in range(len(self._sites))]
+        outputs = self._forward(steps, *inputs)
+        workspace.schedules[size] = _Schedule(binder.steps)
         if len(workspace.schedules) > MAX_SIZES:
             workspace.schedules.popitem(last=False)
         return outputs
+
+
+class _Binder:
+    """Makes the steps for a new size as their operands arrive, so that no shape is predicted."""
+
+    def __init__(
+        self, operations: list[Operation], sites: list[Site], arena: Arena, thrifty: bool
+    ) -> None:
+        self._operations, self._sites = operations, sites
+        self._arena, self._thrifty = arena, thrifty
+        self.steps: list[Step] = []
+        arena.restart()
+
+    def run(self, number: int, *operands: Tensor) -> Tensor:
+        # A step's result has its place before it is computed, so the steps that take only such
+        # results are made at once. Between kernels, with cold caches, that is far slower.
+        waiting = operands if number == len(self.steps) else None
+        while waiting:
+            index = len(self.steps)
+            step = Step(self._operations[index], self._sites[index], waiting, self._thrifty)
+            step.place(self._arena, waiting)
+            self.steps.append(step)
+            waiting = self._known_operands(index + 1)
+        return _watched(self.steps[number], *operands)
+
+    def _known_operands(self, number: int) -> tuple[Tensor, ...] | None:
+        sources = self._sites[number].sources if number < len(self._sites) else ()
+        results = tuple(None if source is None else self.steps[source].result for source in sources)
+        return None if any(result is None for result in results) else results
 
 
 def _forget(program: weakref.ref[Program], model: Hashable, _weight: object) -> None:

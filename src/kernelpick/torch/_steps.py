@@ -16,6 +16,8 @@ class Site(NamedTuple):
     """An operation's place in its graph."""
 
     title: str
+    sources: tuple[int | None, ...]
+    """For each operand, the number of the step whose result it is, if it is one."""
     life: tuple[int, int] | None
     """The positions between which its result is needed, or None if it may outlive the call."""
 
@@ -30,7 +32,8 @@ class Step:
     def _bind(self, operands: Sequence[Tensor], thrifty: bool) -> None:
         self.task = self.operation.task(operands, thrifty)
         self._shapes = [operand.shape for operand in operands]
-        self._result: Tensor | None = None
+        self.result: Tensor | None = None
+        """Its place in an arena."""
         self._target: Any = None
         # Operands that are the same tensors in every call, and the arguments of `run` for them.
         self._operands: Sequence[Tensor | None] = (None,)
@@ -41,8 +44,8 @@ class Step:
         task, first = self.task, operands[0]
         if task is None or self.site.life is None or not first.is_cpu:
             return  # On a GPU, PyTorch's allocator reuses memory, and knows the streams.
-        self._result = arena.tensor(task.shape, task.strides, first.dtype, self.site.life)
-        [self._target] = _passed(task, [task.target(self._result)])
+        self.result = arena.tensor(task.shape, task.strides, first.dtype, self.site.life)
+        [self._target] = _passed(task, [task.target(self.result)])
         if all(map(arena.owns, operands)):
             arranged = task.arrange(*operands)
             pairs = zip(operands, arranged, strict=False)
@@ -54,13 +57,13 @@ class Step:
         task = self.task
         if task is not None and all(map(operator.is_, operands, self._operands)):
             task.run(*self._arguments)
-            return self._result
+            return self.result
         if [operand.shape for operand in operands] != self._shapes:  # They depend on the data.
             self._bind(operands, thrifty=True)
             task = self.task
         if task is None:
             return self.operation.reference(*operands)
-        result, target = self._result, self._target
+        result, target = self.result, self._target
         if result is None:
             like = operands[0]
             result = torch.empty_strided(
