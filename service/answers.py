@@ -34,7 +34,7 @@ class Answers:
     def __len__(self) -> int:
         return len(self._known)
 
-    def _forget(self, device: str) -> None:
+    def _forget(self) -> None:
         """Called from another thread. An answer in the making goes into the old dict."""
         self._known = {}
         metrics.reloads.inc()
@@ -72,7 +72,7 @@ class Answers:
         keys: list[bytes],
         answers: list[Any],
     ) -> None:
-        self.catalog.device(request.device)
+        self.catalog.entry(request.device)
         since = time.perf_counter()
         for index, key in enumerate(keys):
             answers[index] = answers[index] or known.get(key)
@@ -92,8 +92,8 @@ class Answers:
 
     def _answer(self, text: msgspec.Raw, question: Question, explain: bool = False) -> Answer:
         problem = problem_from_dict(decode(text, Any, "a problem"))  # type: ignore[arg-type]
-        device = self.catalog.device(question.device)
-        choice = self.catalog.selector.select(
+        device, selector = self.catalog.entry(question.device)
+        choice = selector.select(
             problem,
             device,
             Constraints(question.max_workspace, question.max_error, question.exact),

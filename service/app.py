@@ -12,7 +12,7 @@ from .. import __version__
 from . import logs, openapi
 from .gate import Gate, respond
 from .refusals import Refusal, reply_to
-from .routes import operate, protocol, select
+from .routes import data, operate, protocol, select
 from .settings import Settings
 from .state import State
 
@@ -46,7 +46,7 @@ def create_app() -> FastAPI:
         exception_handlers={HTTPException: _unrouted, RequestValidationError: _invalid},
     )
     app.state.service = state
-    for routes in (select, protocol, operate):
+    for routes in (select, protocol, data, operate):
         app.include_router(routes.router)
     app.add_middleware(Gate, settings=settings, selects=select.SELECTS)
     app.openapi = functools.cache(lambda: openapi.document(app))  # type: ignore[method-assign]

@@ -1,16 +1,19 @@
 """Child processes for heavy work. They yield the cores to selects, and end with their parent."""
 
+import contextlib
+import logging
 import os
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from . import logs
 from .settings import Settings
 
 _NICENESS = 10
+_RESTART_AFTER_S = 5.0
 
 
 def spawn(module: str, descriptors: Sequence[int] = ()) -> subprocess.Popen[bytes]:
@@ -26,6 +29,25 @@ def stop(child: subprocess.Popen[bytes]) -> int:
     with child:
         child.kill()
     return child.returncode
+
+
+@contextlib.contextmanager
+def kept_running(module: str) -> Iterator[None]:
+    def watch() -> None:
+        child = spawn(module)
+        while not over.wait(_RESTART_AFTER_S):
+            if child.poll() is not None:
+                logs.event("child restarted", logging.WARNING, child=module, status=stop(child))
+                child = spawn(module)
+        stop(child)
+
+    over, watcher = threading.Event(), threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield
+    finally:
+        over.set()
+        watcher.join()
 
 
 def become_child() -> Settings:

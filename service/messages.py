@@ -75,7 +75,7 @@ class Input(Struct):
     shape: Annotated[tuple[Size, ...], Meta(max_length=16)]
     datatype: Name
     parameters: InputParameters | None = None
-    data: Raw = Raw()
+    data: Raw = field(default_factory=Raw)
 
 
 class OutputParameters(Struct, forbid_unknown_fields=True):

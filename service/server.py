@@ -7,10 +7,11 @@ import socket
 import tempfile
 
 import uvicorn
+from uvicorn.supervisors import Multiprocess
 
 from ..kernels import registry
 from ..kernels.errors import KernelpickError
-from . import logs
+from . import children, logs
 from .activity import FOLDER_VARIABLE
 from .settings import Settings
 
@@ -27,16 +28,17 @@ def serve() -> None:
         os.environ[FOLDER_VARIABLE] = folder
         if settings.workers > 1 or settings.learn:
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+        if settings.learn:
+            stack.enter_context(children.kept_running("learner"))
         # Once it has drained, uvicorn raises the signal again, which by default would kill us.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         stack.enter_context(contextlib.suppress(KeyboardInterrupt))
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         url = f"http://{host}:{listener.getsockname()[1]}"
         logs.event("serving", url=url, device=device.name, keyed=settings.keyed)
-        uvicorn.run(
+        config = uvicorn.Config(
             f"{__package__}.app:create_app",
             factory=True,
-            fd=listener.fileno(),
             workers=settings.workers,
             ws="none",
             lifespan="on",
@@ -47,6 +49,21 @@ def serve() -> None:
             timeout_keep_alive=75,  # Longer than load balancers keep an idle connection.
             timeout_graceful_shutdown=max(1, round(settings.timeout_s)),
         )
+        if settings.workers > 1:
+            _Supervisor(config, [listener]).run()
+            return
+        server = uvicorn.Server(config)
+        server.run([listener])
+        if not server.started:
+            raise KernelpickError("cannot serve: the log above has the cause")
+
+
+class _Supervisor(Multiprocess):
+    def terminate_all(self) -> None:
+        """While workers drain, a new connection must be refused, and not left waiting."""
+        for listener in self.sockets:
+            listener.close()
+        super().terminate_all()
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -58,6 +75,6 @@ def _listen(settings: Settings) -> socket.socket:
         raise KernelpickError(
             f"cannot listen on {settings.host}:{settings.port}: {cause}"
         ) from error
-    # Connections inherit this. uvicorn takes a descriptor for a Unix socket, and would not set it.
+    # Connections inherit this. Without it, a body waits for its head to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

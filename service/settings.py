@@ -45,6 +45,7 @@ class Settings:
     max_flops: float = 1e12
     max_weights_bytes: int = 1024 * _MIB
     max_queue: int = 32
+    max_devices: int = 256
     timeout_s: float = 120.0
 
     poll_s: float = 1.0

@@ -33,6 +33,7 @@ class State:
         await self._refresh()
         gc.freeze()  # A collection that walked the libraries' objects would stall a request.
         tasks = [asyncio.create_task(self._poll()), asyncio.create_task(self._save_demand_often())]
+        event("ready")
         try:
             yield
         finally:

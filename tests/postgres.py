@@ -70,7 +70,7 @@ class Postgres(contextlib.AbstractContextManager):
         name = f"test{next(self._numbers)}"
         self.start()
         self._client("createdb", name).check_returncode()
-        return f"postgresql://test@/{name}?host={self._folder}&port=5432"
+        return f"postgresql://test@/{name}?host={self._folder}&port=5432&connect_timeout=300"
 
 
 @pytest.fixture(scope="session")

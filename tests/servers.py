@@ -7,9 +7,13 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import httpx
 import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
+
+from kernelpick.service.activity import Activity
 
 PATIENCE_S = 300
 DATATYPES = {"float32": "FP32", "float64": "FP64", "float16": "FP16", "bfloat16": "BF16"}
@@ -32,6 +36,20 @@ def tensors(**arrays):
     ]
 
 
+def timings_csv(device, sizes, winner="fast"):
+    """Made-up times for two made-up kernels on square products: `winner` wins the larger half."""
+    rows = [
+        f"{device},matmul,{m},{m},{m},{kernel},{m * (1 if (kernel == winner) == (m > 100) else 2)}"
+        for m in sizes
+        for kernel in ("fast", "slow")
+    ]
+    return "\n".join(["device,op,m,n,k,kernel,time_ms", *rows])
+
+
+def square(size):
+    return {"op": "matmul", "m": size, "n": size, "k": size}
+
+
 def output(response):
     assert response.status_code == 200, response.text
     (y,) = response.json()["outputs"]
@@ -45,6 +63,7 @@ class Server(contextlib.AbstractContextManager):
         home.mkdir(exist_ok=True)
         self.home, self._log = home, home / f"serve-{time.monotonic_ns()}.log"
         environment = {k: v for k, v in os.environ.items() if k != "KERNELPICK_DB"}
+        environment["TMPDIR"] = str(home)
         for name, value in ({"home": home, "poll_s": 0.1} | settings).items():
             environment[f"KERNELPICK_{name.upper()}"] = str(value)
         command = [sys.executable, "-m", "kernelpick", "serve", "--port", "0", *arguments]
@@ -69,9 +88,17 @@ class Server(contextlib.AbstractContextManager):
 
     def events(self, name):
         lines = self._log.read_text().split("\n")[:-1]
-        assert self.process.poll() in (None, 0), "\n".join(lines)
+        assert self.process.poll() in (None, 0, -signal.SIGKILL), "\n".join(lines)
         events = [json.loads(line) for line in lines if line.startswith("{")]
         return [event for event in events if event["event"] == name]
+
+    def activity(self):
+        """While the test is `working`, kernel runs wait."""
+        return Activity(next(self.home.glob("kernelpick-*")))
+
+    def children(self, pid=None):
+        tasks = Path(f"/proc/{pid or self.process.pid}/task").glob("*/children")
+        return [int(child) for task in tasks for child in task.read_text().split()]
 
     def select(self, problem=LAYER, **options):
         return self.http.post("/v1/select", json={"problem": problem, **options})
@@ -81,8 +108,6 @@ class Server(contextlib.AbstractContextManager):
         return self.http.post(f"/v2/models/{op}/infer", content=json.dumps(body))
 
     def metric(self, name, **labels):
-        from prometheus_client.parser import text_string_to_metric_families
-
         return sum(
             sample.value
             for family in text_string_to_metric_families(self.http.get("/metrics").text)

@@ -1,13 +1,13 @@
 """The problems that services are asked about."""
 
 import datetime
-import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from ...kernels.problems import Problem, problem_from_dict
+from ...kernels.problems import Problem
+from .database import problem_key, problem_of_key
 from .engine import Database
 from .schema import demand
 
@@ -25,7 +25,7 @@ class Demand(NamedTuple):
 def add_demand(database: Database, counts: Mapping[tuple[str, Problem], int]) -> None:
     now = datetime.datetime.now(datetime.UTC)
     rows = [
-        {"device": device, "problem": json.dumps(p.to_dict()), "requests": n, "last_asked": now}
+        {"device": device, "problem": problem_key(p), "requests": n, "last_asked": now}
         for (device, p), n in counts.items()
     ]
     insert = database.insert(demand)
@@ -51,4 +51,4 @@ def most_asked(database: Database, device: str | None, limit: int) -> list[Deman
     query = sa.select(demand).order_by(demand.c.requests.desc(), *demand.primary_key).limit(limit)
     with database.transaction() as connection:
         rows = connection.execute(query.filter_by(device=device) if device else query).all()
-    return [Demand(r.device, problem_from_dict(json.loads(r.problem)), r.requests) for r in rows]
+    return [Demand(r.device, problem_of_key(r.problem), r.requests) for r in rows]

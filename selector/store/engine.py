@@ -18,7 +18,7 @@ from .schema import REVISION
 _BUSY_TIMEOUT_S = 120
 _WRITE_LOCK = int.from_bytes(b"kernelpk")  # PostgreSQL names an advisory lock by a number.
 # A server that has vanished is given up within seconds. A URL may set other values.
-_LIBPQ = {"connect_timeout": "3", "keepalives_idle": "5", "keepalives_interval": "2"}
+_LIBPQ = {"connect_timeout": "5", "keepalives_idle": "5", "keepalives_interval": "2"}
 _MIGRATING = threading.Lock()  # Alembic keeps its context in a global.
 
 

@@ -1,6 +1,7 @@
 """The child's side: does one job after another."""
 
 import contextlib
+import functools
 import logging
 import pickle
 import socket
@@ -14,6 +15,7 @@ from .. import children
 from ..logs import event
 from ..refusals import Refusal, Reply, check_limit, reply_to
 from ..settings import Settings
+from . import exchange
 from .frames import LENGTH_BYTES, Job, Ran, Result, framed
 from .inference import Inference
 
@@ -56,6 +58,8 @@ def main() -> None:
         "add_weights": inference.add_weights,
         "remove_weights": inference.remove_weights,
     }
+    for name in ("add_timings", "export_timings", "add_model", "export_model"):
+        handlers[name] = functools.partial(getattr(exchange, name), settings)
     connection = socket.socket(fileno=int(sys.argv[1]))
     incoming = connection.makefile("rb")
     while length := incoming.read(LENGTH_BYTES):

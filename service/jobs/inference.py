@@ -44,7 +44,7 @@ class Inference:
 
     @functools.cached_property
     def _catalog(self) -> Catalog:
-        catalog = Catalog(self._settings, every_device=False)
+        catalog = Catalog(self._settings, only_here=True)
         catalog.refresh()
         threading.Thread(target=self._watch, args=[catalog], daemon=True).start()
         return catalog
@@ -142,7 +142,7 @@ class Inference:
         workspace = int(min(asked, self._settings.max_tensor_bytes))
         constraints = Constraints(workspace, given.max_error, given.exact)
         if given.kernel is None:
-            selector = self._catalog.selector
+            selector = self._catalog.entry(device.backend).selector
             choice = selector.select(problem, device, constraints, one_shot=given.weights is None)
             return registry.kernel(choice.kernel), choice.source
         kernel = registry.kernel(given.kernel)

@@ -1,5 +1,10 @@
 import pytest
-from servers import Server
+from servers import Server, timings_csv
+
+from kernelpick.selector.store.collector import Collector
+from kernelpick.selector.store.database import Store
+from kernelpick.selector.store.timings_csv import read_timings
+from kernelpick.selector.training.promotion import retrain
 
 
 @pytest.fixture(scope="session")
@@ -8,3 +13,14 @@ def server(tmp_path_factory):
     with Server(tmp_path_factory.mktemp("service")) as running:
         yield running
         assert not running.events("request failed") + running.events("job failed")
+
+
+@pytest.fixture(scope="session")
+def model_file(tmp_path_factory):
+    """A model of the device `trained`, on which `fast` wins above a size of 100."""
+    folder, collector = tmp_path_factory.mktemp("model"), Collector()
+    (folder / "timings.csv").write_text(timings_csv("trained", range(2, 200, 2)))
+    read_timings(folder / "timings.csv", collector)
+    store = Store(folder / "store.db")
+    store.add(collector.collected())
+    return retrain(store, "trained").model.to_bytes()

@@ -1,0 +1,95 @@
+"""A skewed stream of new shapes against `serve --learn`: its share of the oracle over time.
+
+The oracle is timed afterwards, apart from the timings that the service took, so noise counts
+against the service.
+"""
+
+import argparse
+import itertools
+import json
+import math
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from harness import Connection, Server, print_row
+
+from kernelpick.kernels import registry
+from kernelpick.kernels.constraints import DEFAULT
+from kernelpick.kernels.problems import Problem
+from kernelpick.selector.profiling.measure import contenders
+from kernelpick.selector.profiling.worker import Worker
+from kernelpick.selector.store.records import times_of
+from kernelpick.selector.workloads.sampler import suite, tasks
+
+BACKEND = registry.backend("cpu")
+_REQUESTS = 200  # In each second.
+_LARGEST_FLOPS = 1e9
+_RACES = 3
+
+
+def oracle(problem: Problem, chosen: set[str], worker: Worker) -> dict[str, float]:
+    """Each kernel's median over several races, in which the chosen ones always run."""
+    device = BACKEND.device()
+    usable = [
+        k
+        for k in BACKEND.kernels()
+        if not k.missing() and not DEFAULT.exclusion(k, problem, device)
+    ]
+    kernels = contenders(problem, device, usable)
+    kernels += [kernel for kernel in map(registry.kernel, chosen) if kernel not in kernels]
+    races = []
+    for _ in range(_RACES):
+        races.append(times := times_of(worker.measure(problem, kernels, 60, math.inf)))
+        kernels = [
+            k for k in kernels if k.name in chosen or times[k.name] < 1.5 * min(times.values())
+        ]
+    return {k.name: float(np.median([race[k.name] for race in races])) for k in kernels}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", type=int, default=100)
+    parser.add_argument("--seconds", type=int, default=30)
+    parser.add_argument("--seed", type=int, default=2024)
+    options = parser.parse_args()
+    known = {task.problem for task in suite()}
+    stream = (task.problem for task in tasks(BACKEND, options.seed))
+    unseen = (p for p in stream if p not in known and p.flops < _LARGEST_FLOPS)
+    problems = list(itertools.islice(unseen, options.shapes))
+    weights = 1 / np.arange(1, len(problems) + 1)  # Zipf's law.
+    rng, seconds = np.random.default_rng(options.seed), []
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Server(Path(folder), "--learn", poll_s=1) as server,
+    ):
+        connection = Connection(server.url)
+        for _ in range(options.seconds + 1):
+            drawn = rng.choice(len(problems), _REQUESTS, p=weights / weights.sum())
+            body = {"problems": [problems[index].to_dict() for index in drawn]}
+            choices = json.loads(connection.post("/v1/select/batch", body)[1])["choices"]
+            seconds.append(list(zip(drawn, choices, strict=True)))
+            time.sleep(1)
+        for outcome in ("kept", "discarded"):
+            print(outcome, int(server.metric("learned_problems_total", outcome=outcome)))
+        for event in server.events("trained"):
+            print("trained:", event["reason"])
+    with Worker(BACKEND.device()) as worker:
+        asked = list(itertools.chain(*seconds))
+        times = {
+            index: oracle(problems[index], {c["kernel"] for i, c in asked if i == index}, worker)
+            for index in {index for index, _ in asked}
+        }
+    print_row(["second", "answered from measurements", "of the oracle"])
+    for second in range(0, len(seconds), max(1, options.seconds // 6)):
+        answers = seconds[second]
+        measured = np.mean([choice["source"] == "measured" for _, choice in answers])
+        score = np.mean(
+            [min(times[i].values()) / times[i][choice["kernel"]] for i, choice in answers]
+        )
+        print_row([second, f"{measured:.0%}", f"{score:.1%}"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,276 @@
+"""Spreads profiling over a Ray cluster.
+
+Actors only measure. The driver runs `profile` for each of them in a thread, and alone writes to the
+store, so a timing that is lost with its actor is taken again, and none can arrive twice.
+"""
+
+import contextlib
+import logging
+import os
+import threading
+import time
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+from ...kernels import registry
+from ...kernels.devices import Device
+from ...kernels.errors import DeviceError, KernelpickWarning
+from ...kernels.kernel import Kernel
+from ...kernels.problems import Problem
+from ..store.database import Store
+from ..store.records import Timing
+from ..workloads.sampler import Task
+from .profiler import Progress, profile
+from .worker import KernelFailure, Worker
+
+_START_S = 300.0  # For which a node may be too busy to take its actor.
+_RESTARTS = 3  # In a row, before a node is given up.
+_POLL_S = 0.2
+
+
+def profile_on_cluster(
+    address: str,
+    store: Store,
+    backend_name: str,
+    tasks_for: Callable[[Device], Iterable[Task]],
+    budget_s: float,
+    report: Callable[[Progress], None] = lambda progress: None,
+) -> dict[Device, Progress]:
+    """Profiles each kind of device in the cluster. Devices of one kind share its tasks."""
+    with _connected(address) as ray:
+        run = _Run(store, tasks_for, budget_s)
+        stations = [
+            _Station(ray, node, backend_name, run)
+            for node in ray.nodes()
+            if node["Alive"]
+            for _ in range(_device_count(node, backend_name))
+        ]
+        if not stations:
+            raise DeviceError(f"cannot profile on {address}: no node has a {backend_name} device")
+        with ThreadPoolExecutor(len(stations)) as threads:
+            try:
+                causes = run.supervise(threads, stations, report)
+            finally:
+                run.stopped.set()
+    if not run.queues:
+        cause = causes[0] if causes else "no node was free before the time ran out"
+        raise DeviceError(f"cannot profile on {address}: {cause}")
+    for cause in causes:
+        warnings.warn(f"profiling went on without {cause}", KernelpickWarning, stacklevel=2)
+    return {device: run.total(device) for device in run.queues}
+
+
+@contextlib.contextmanager
+def _connected(address: str) -> Iterator[Any]:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if address in ("", "local"):  # Ray would start a cluster of its own.
+        raise DeviceError("cannot use Ray without a running cluster: give HOST:PORT, or auto")
+    try:
+        import ray
+
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except ImportError as error:
+        raise DeviceError(f"cannot use Ray: {error}; install the `ray` extra") from error
+    except (OSError, ValueError, RuntimeError) as error:
+        raise DeviceError(f"cannot connect to Ray at {address}: {error}") from error
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def _device_count(node: dict[str, Any], backend_name: str) -> int:
+    resources = node["Resources"]
+    return int(resources.get("CPU", 0) >= 1 if backend_name == "cpu" else resources.get("GPU", 0))
+
+
+class _Queue:
+    """One kind of device's tasks, for many threads. Each problem is handed out once."""
+
+    def __init__(self, tasks: Iterable[Task]) -> None:
+        self._tasks, self._lock = iter(tasks), threading.Lock()
+        self._seen: set[Problem] = set()
+        self.returned: list[Task] = []
+
+    def take(self) -> Task | None:
+        with self._lock:
+            if self.returned:
+                return self.returned.pop()
+            for task in self._tasks:
+                if task.problem not in self._seen:
+                    self._seen.add(task.problem)
+                    return task
+        return None
+
+
+class _Run:
+    def __init__(
+        self, store: Store, tasks_for: Callable[[Device], Iterable[Task]], budget_s: float
+    ) -> None:
+        self._store, self._tasks_for = store, tasks_for
+        self._start = time.monotonic()
+        self.deadline = self._start + budget_s
+        self.stopped = threading.Event()
+        self.queues: dict[Device, _Queue] = {}
+        self.turns: dict[Hashable, threading.Lock] = {}
+        self._lock = threading.Lock()
+        self._progress: dict[object, tuple[Device, Progress]] = {}
+
+    def supervise(
+        self,
+        threads: ThreadPoolExecutor,
+        stations: Sequence["_Station"],
+        report: Callable[[Progress], None],
+    ) -> list[str]:
+        """Returns why nodes were given up. Others take over the problems that those had in hand."""
+        working = {threads.submit(self._work, station): station for station in stations}
+        idle: list[_Station] = []
+        causes = []
+        while working:
+            finished: set[Future[None]] = wait(working, _POLL_S).done
+            for future in finished:
+                station = working.pop(future)
+                try:
+                    future.result()
+                    idle.append(station)
+                except DeviceError as error:
+                    causes.append(f"node {station.host}: {error}")
+            for station in [s for s in idle if s.device and self.queues[s.device].returned]:
+                idle.remove(station)
+                working[threads.submit(self._work, station)] = station
+            report(self.total())
+        return causes
+
+    def total(self, device: Device | None = None) -> Progress:
+        parts = [part for of, part in list(self._progress.values()) if device in (None, of)]
+        return Progress(
+            elapsed_s=time.monotonic() - self._start,
+            problems=sum(part.problems for part in parts),
+            timings=sum(part.timings for part in parts),
+            failures=[failure for part in parts for failure in part.failures],
+            passed_over=[problem for part in parts for problem in part.passed_over],
+            out_of_time=any(part.out_of_time for part in parts),
+        )
+
+    def _work(self, station: "_Station") -> None:
+        try:
+            device, kernels = station.start()
+        except TimeoutError:
+            station.device = None
+            return
+        with self._lock:
+            if device not in self.queues:
+                self.queues[device] = _Queue(self._tasks_for(device))
+        queue, in_hand, spell = self.queues[device], None, object()
+
+        def tasks() -> Iterator[Task]:
+            nonlocal in_hand
+            while not self.stopped.is_set() and (in_hand := queue.take()):
+                yield in_hand
+
+        def note(progress: Progress) -> None:
+            self._progress[spell] = device, progress
+
+        try:
+            left = self.deadline - time.monotonic()
+            note(profile(self._store, device, tasks(), left, note, kernels, worker=station))
+        except DeviceError:
+            queue.returned += [in_hand] if in_hand else []
+            raise
+
+
+class _Station(Worker):
+    """The driver's handle on one device of one node."""
+
+    def __init__(self, ray: Any, node: dict[str, Any], backend_name: str, run: _Run) -> None:
+        self._ray, self._node, self._backend_name, self._run = ray, node, backend_name, run
+        self._actor: Any = None
+        self.host: str = node["NodeManagerHostname"]
+        self.device: Device | None = None
+
+    def __exit__(self, *_: object) -> None:
+        if self._actor:
+            self._ray.kill(self._actor)
+            self._actor = None
+
+    def start(self) -> tuple[Device, list[Kernel[Any]]]:
+        """A CPU's actor reserves all of its node's cores, so Ray puts nothing else beside it."""
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        on_cpu = self._backend_name == "cpu"
+        options = {
+            "num_cpus": int(self._node["Resources"]["CPU"]) if on_cpu else 0,
+            "num_gpus": 0 if on_cpu else 1,
+            "scheduling_strategy": NodeAffinitySchedulingStrategy(self._node["NodeID"], soft=False),
+        }
+        self._actor = self._ray.remote(**options)(Measurer).remote(self._backend_name)
+        try:
+            limit = min(self._run.deadline, time.monotonic() + _START_S)
+            device, unit, versions = self._result(self._actor.describe.remote(), limit)
+        except self._ray.exceptions.RayError as error:
+            raise DeviceError(str(error).strip().splitlines()[-1]) from error
+        if self.device not in (None, device):
+            raise DeviceError(f"its actor came back on another device, {device.name}")
+        self.device = device
+        # Several nodes may run on one machine, and their cores are then the same.
+        self._turn = self._run.turns.setdefault((self.host, unit), threading.Lock())
+        ours = registry.backend(self._backend_name).kernels()
+        return device, [kernel for kernel in ours if versions.get(kernel.name) == kernel.version]
+
+    def measure(
+        self, problem: Problem, kernels: Sequence[Kernel[Any]], patience_s: float, deadline: float
+    ) -> list[Timing]:
+        names = [kernel.name for kernel in kernels]
+        for _ in range(_RESTARTS):
+            if not self._actor:
+                self.start()
+            try:
+                with self._turn:
+                    left = deadline - time.monotonic()
+                    call = self._actor.measure.remote(problem, names, patience_s, left)
+                    answer = self._result(call, deadline + patience_s)
+            except self._ray.exceptions.RayError:
+                self.__exit__()
+                continue
+            if isinstance(answer, list):
+                return answer
+            raise KernelFailure(*answer) if answer else TimeoutError
+        raise DeviceError(f"its actor died {_RESTARTS} times in a row")
+
+    def _result(self, call: Any, limit: float) -> Any:
+        while not self._ray.wait([call], timeout=_POLL_S)[0]:
+            if self._run.stopped.is_set() or time.monotonic() > limit:
+                self.__exit__()
+                raise TimeoutError
+        return self._ray.get(call)
+
+
+class Measurer:
+    """The actor. It describes the device that it is on, under which its timings are filed."""
+
+    def __init__(self, backend_name: str) -> None:
+        self._backend = registry.backend(backend_name)
+        self._worker = Worker(self._backend.device())
+
+    def describe(self) -> tuple[Device, str, dict[str, int]]:
+        backend = self._backend
+        unit = "" if backend.name == "cpu" else os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        return (
+            backend.device(),
+            unit,
+            {k.name: k.version for k in backend.kernels() if not k.missing()},
+        )
+
+    def measure(
+        self, problem: Problem, names: list[str], patience_s: float, left_s: float
+    ) -> list[Timing] | tuple[int | None, str] | None:
+        """The timings, a KernelFailure's arguments, or None if the time ran out."""
+        kernels = [registry.kernel(name) for name in names]
+        try:
+            return self._worker.measure(problem, kernels, patience_s, time.monotonic() + left_s)
+        except KernelFailure as failure:
+            return failure.index, str(failure)
+        except TimeoutError:
+            return None

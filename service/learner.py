@@ -1,0 +1,199 @@
+"""The closed loop: while the machine is idle, profiles what is in demand, and retrains.
+
+It is a process of its own, and speaks to the workers only through the database.
+"""
+
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from ..kernels import registry
+from ..kernels.devices import Device
+from ..kernels.dtypes import ITEMSIZE
+from ..kernels.errors import KernelpickError, NoKernelError
+from ..kernels.kernel import Kernel
+from ..kernels.problems import Conv2d, Problem
+from ..selector.choice import Choice
+from ..selector.profiling.profiler import profile
+from ..selector.profiling.worker import KernelFailure, Worker
+from ..selector.store import schema
+from ..selector.store.demand import KEPT, most_asked
+from ..selector.store.engine import DatabaseError
+from ..selector.store.records import Timing
+from ..selector.training.promotion import retrain
+from ..selector.workloads.sampler import Task
+from . import children, metrics
+from .activity import Activity
+from .catalog import Catalog
+from .contention import Schedule, free_cpus
+from .logs import event
+from .settings import Settings
+
+_ROUND_S = 30.0  # Then demand is read again.
+_SURE = 0.99
+_TRAINING_SHARE = 0.25  # Of the time, at most.
+_TRAIN_EVERY = 20  # Rounds, if there is never a lull in what is to be profiled.
+_LARGEST = 10  # Times the largest problem that `tune` would profile.
+
+
+def doubt(choice: Choice) -> float:
+    """The chance that measuring would find a better kernel."""
+    if choice.source in ("pinned", "measured"):
+        return 0.0
+    if choice.confidence is None or choice.out_of_distribution or choice.borrowed_from:
+        return 1.0
+    return 0.0 if choice.confidence >= _SURE else 1 - choice.confidence
+
+
+class WaryWorker(Worker):
+    """Gives no timings for a problem if other work ran while it was measured."""
+
+    def __init__(self, device: Device, settings: Settings, activity: Activity) -> None:
+        super().__init__(device)
+        self._settings, self._activity = settings, activity
+        self.discarded: set[Problem] = set()
+
+    def _schedule(self) -> Schedule:
+        return Schedule.of(self._process.pid) if self._process else Schedule()
+
+    def measure(
+        self, problem: Problem, kernels: Sequence[Kernel[Any]], patience_s: float, deadline: float
+    ) -> list[Timing]:
+        start, before = time.monotonic(), self._schedule()
+        rows, failure = [], None
+        try:
+            rows = super().measure(problem, kernels, patience_s, math.inf)
+        except KernelFailure as error:
+            failure = error
+        contention = self._schedule().contention_since(before)
+        overlapped = time.monotonic() - start > self._activity.idle_s()
+        if overlapped or contention > self._settings.learn_max_contention:
+            event("timings discarded", logging.DEBUG, run=overlapped, contention=contention)
+            metrics.learned.labels("discarded").inc()
+            self.discarded.add(problem)
+            return []
+        if failure:
+            raise failure
+        metrics.learned.labels("kept").inc()
+        return rows
+
+
+class Learner:
+    def __init__(self, settings: Settings, activity: Activity) -> None:
+        self._settings, self._activity = settings, activity
+        self._catalog = Catalog(settings, only_here=True)
+        self._device = self._catalog.default
+        self._tried: deque[Problem] = deque(maxlen=KEPT)
+        """So that a problem on which every kernel fails is not taken up again and again."""
+        self._trained_at: dict[str, int] | None = None
+        """How many timings each device had when it was last trained, or when this began."""
+        self._rounds = 0
+        self._next_training = 0.0
+
+    def step(self) -> None:
+        metrics.database_up.set(up := self._catalog.refresh())
+        if not up:
+            return
+        if self._trained_at is None:
+            counts, store = self._counts(), self._catalog.store()
+            self._trained_at = {name: n for name, n in counts.items() if store.models(name)}
+        due = self.due()
+        if due and self._idle():
+            self._profile(due)
+            self._rounds += 1
+        if (not due or self._rounds >= _TRAIN_EVERY) and time.monotonic() >= self._next_training:
+            self._train(self._trained_at)
+
+    def due(self) -> list[Problem]:
+        """First come the problems on which a wrong choice is likely to be costing the most time."""
+        device, selector = self._catalog.entry(None)
+        stakes, tried = {}, set(self._tried)
+        for _, problem, requests in most_asked(self._catalog.database(), device.name, KEPT):
+            if requests < self._settings.learn_min_requests:
+                break
+            if problem not in tried and self._affordable(problem):
+                try:
+                    choice = selector.select(problem, device)
+                except NoKernelError:
+                    continue
+                stakes[problem] = requests * doubt(choice) * (choice.predicted_ms or 0)
+        return sorted(filter(stakes.get, stakes), key=stakes.__getitem__, reverse=True)
+
+    def _affordable(self, problem: Problem) -> bool:
+        """Whoever may select can create demand, so it is held to the limits of a run."""
+        settings, size = self._settings, problem.nbytes
+        if isinstance(problem, Conv2d):
+            n, c, *extents = problem.input
+            padded = (extent + sum(p) for extent, p in zip(extents, problem.padding, strict=True))
+            size = max(size, n * c * math.prod(padded) * ITEMSIZE[problem.dtype])
+        largest = _LARGEST * registry.backend(self._device.backend).profile_max_flops
+        return size <= settings.max_tensor_bytes and 0 < problem.flops <= min(
+            largest, settings.max_flops
+        )
+
+    def _idle(self) -> bool:
+        needed = self._device.threads if self._device.backend == "cpu" else 1
+        share = 1 - self._settings.learn_max_contention
+        return self._no_runs() and free_cpus() >= needed * share
+
+    def _no_runs(self) -> bool:
+        return self._activity.idle_s() >= self._settings.poll_s
+
+    def _profile(self, due: list[Problem]) -> None:
+        worker = WaryWorker(self._device, self._settings, self._activity)
+
+        def tasks() -> Iterator[Task]:
+            for problem in due:
+                if not self._no_runs():
+                    return
+                yield Task(problem)
+                if problem not in worker.discarded:
+                    self._tried.append(problem)
+                elif not self._idle():
+                    return
+
+        progress = profile(self._catalog.store(), self._device, tasks(), _ROUND_S, worker=worker)
+        event("profiled", problems=progress.problems, discarded=len(worker.discarded))
+
+    def _counts(self) -> dict[str, int]:
+        query = sa.select(schema.devices.c.name, sa.func.count()).join(schema.timings)
+        with self._catalog.database().transaction() as connection:
+            return {row[0]: row[1] for row in connection.execute(query.group_by("name"))}
+
+    def _train(self, trained_at: dict[str, int]) -> None:
+        """Also for other devices, whose timings were submitted."""
+        for name, count in self._counts().items():
+            if count == trained_at.get(name) or not self._idle():
+                continue
+            start, self._rounds = time.monotonic(), 0
+            try:
+                outcome = retrain(self._catalog.store(), name)
+            except DatabaseError:
+                raise
+            except KernelpickError as error:
+                event("not trained", device=name, cause=str(error))
+            else:
+                metrics.trained.labels("promoted" if outcome.promoted else "rejected").inc()
+                event("trained", device=name, promoted=outcome.promoted, reason=outcome.reason)
+            trained_at[name] = count
+            self._next_training = start + (time.monotonic() - start) / _TRAINING_SHARE
+
+
+def main() -> None:
+    settings = children.become_child()
+    learner = Learner(settings, Activity())
+    while True:
+        try:
+            learner.step()
+        except KernelpickError as error:
+            event("learning paused", logging.WARNING, cause=str(error))
+        time.sleep(settings.poll_s)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""What the service knows: devices, kernels, models, timings, rules and demand."""
+
+import json
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request, Response
+
+from ...kernels import registry
+from ...kernels.errors import DeviceError, KernelpickError
+from ...selector.store.demand import KEPT, Demand, most_asked
+from ..catalog import Catalog, Entry
+from ..openapi import takes
+from ..refusals import Refusal
+from ..state import state_of
+
+router = APIRouter(prefix="/v1", tags=["data"])
+
+DeviceName = Annotated[str | None, Query(description="A device's name, cpu or cuda.")]
+
+
+@router.get("/devices")
+async def devices(request: Request) -> dict[str, Any]:
+    """Every device that can be asked about. `model` names the device whose model answers for it."""
+    catalog = state_of(request).catalog
+    return {
+        "devices": [
+            entry.device.to_dict()
+            | {"default": name == catalog.default.name}
+            | {"model": entry.model and entry.model.device.name}
+            for name, entry in catalog.entries.items()
+        ]
+    }
+
+
+@router.get("/kernels")
+def kernels() -> dict[str, Any]:
+    return {"kernels": [kernel.describe() for kernel in registry.all_kernels().values()]}
+
+
+@router.get("/models")
+def models(request: Request) -> dict[str, Any]:
+    """The models in force, with their report cards."""
+    found = (entry.model for entry in state_of(request).catalog.entries.values())
+    cards = {model.device.name: model.card for model in found if model}
+    return {"models": [{"device": name, "card": card} for name, card in cards.items()]}
+
+
+@router.get("/models/download", response_class=Response)
+async def download_model(request: Request, device: DeviceName = None) -> Response:
+    """The file of the model that answers for a device."""
+    description = json.dumps(_entry(request, device).device.to_dict())
+    return state_of(request).data.response("export_model", description=description)
+
+
+@router.post("/models", openapi_extra=takes("application/octet-stream"))
+async def submit_model(request: Request) -> Response:
+    """Checks a model's file, and puts it in force if it passes the gate."""
+    return state_of(request).data.response("add_model")
+
+
+@router.get("/timings", response_class=Response)
+async def export_timings(request: Request, device: DeviceName = None) -> Response:
+    """A device's timings, as CSV."""
+    name = _entry(request, device).device.name
+    return state_of(request).data.response("export_timings", device=name)
+
+
+@router.post("/timings", openapi_extra=takes("text/csv"))
+async def submit_timings(request: Request, replace: bool = False) -> Response:
+    """Stores all of a CSV file's timings, or none. Those already stored stay, unless `replace`."""
+    return state_of(request).data.response("add_timings", replace=str(replace))
+
+
+@router.get("/rules")
+def rules(request: Request, device: DeviceName = None) -> dict[str, Any]:
+    """A device's pins and denials."""
+    name = _entry(request, device).device.name
+    found = state_of(request).catalog.store().rules(name)
+    listed = [
+        rule._asdict() | {"problem": rule.problem and rule.problem.to_dict()} for rule in found
+    ]
+    return {"device": name, "rules": listed}
+
+
+@router.get("/demand")
+def demand(
+    request: Request, device: DeviceName = None, limit: Annotated[int, Query(ge=1, le=KEPT)] = 50
+) -> dict[str, Any]:
+    """The most-asked problems of a device, or of all, with today's choice for each."""
+    catalog = state_of(request).catalog
+    name = None if device is None else _entry(request, device).device.name
+    return {"problems": [_listed(catalog, d) for d in most_asked(catalog.database(), name, limit)]}
+
+
+def _listed(catalog: Catalog, asked: Demand) -> dict[str, Any]:
+    row = asked._asdict() | {"problem": asked.problem.to_dict(), "kernel": None, "source": None}
+    try:
+        device, selector = catalog.entry(asked.device)
+        choice = selector.select(asked.problem, device)
+    except KernelpickError:
+        return row
+    return row | {"kernel": choice.kernel, "source": choice.source}
+
+
+def _entry(request: Request, device: str | None) -> Entry:
+    try:
+        return state_of(request).catalog.entry(device)
+    except DeviceError as error:
+        raise Refusal(404, str(error), "device") from error

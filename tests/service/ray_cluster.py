@@ -1,0 +1,79 @@
+"""Profiles on a Ray cluster of its own, kills a part of it midway, and prints what happened.
+
+The test runs this as a program, in an environment that keeps Ray on loopback.
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+import warnings
+from pathlib import Path
+
+from ray.cluster_utils import Cluster
+
+from kernelpick.kernels.problems import Matmul
+from kernelpick.selector.profiling import cluster as spreading
+from kernelpick.selector.store.database import Store
+from kernelpick.selector.workloads.sampler import Task
+
+PROBLEMS = [Matmul(m, 24, 16) for m in range(1, 25)]
+# With no accelerator to count, Ray asks no cloud's metadata server about one.
+NODE = {"node_ip_address": "127.0.0.1", "num_gpus": 0, "resources": {"TPU": 0}}
+
+
+def main(folder):
+    cluster = Cluster()
+    nodes = {}
+    for threads in (2, 1, 1):
+        os.environ["KERNELPICK_THREADS"] = str(threads)
+        nodes[cluster.add_node(num_cpus=2, include_dashboard=False, **NODE).node_id] = threads
+    del os.environ["KERNELPICK_THREADS"]
+    doomed = next(n for n in cluster.worker_nodes if nodes[n.node_id] == 1)
+    calls, killed, waited_for = [], [], spreading._Station._result
+
+    def result(station, call, limit):
+        """Strikes while a measurement is under way."""
+        if sys._getframe(1).f_code.co_name != "measure":
+            return waited_for(station, call, limit)
+        node, start = station._node["NodeID"], time.monotonic()
+        if node == doomed.node_id and "node" not in killed:
+            killed.append("node")
+            cluster.remove_node(doomed, allow_graceful=False)
+        try:
+            if nodes[node] == 2 and len(calls) > 2 and "actor" not in killed:
+                killed.append("actor")
+                os.kill(actor_pid(station), signal.SIGKILL)
+            return waited_for(station, call, limit)
+        finally:
+            calls.append((start, time.monotonic()))
+
+    spreading._Station._result = result
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        progress = spreading.profile_on_cluster(
+            cluster.address,
+            Store(folder / "store.db"),
+            "cpu",
+            lambda device: [Task(problem, "net") for problem in PROBLEMS * 2],
+            budget_s=1000,
+        )
+    cluster.shutdown()
+    report = {
+        "timings": {device.name: part.timings for device, part in progress.items()},
+        "killed": sorted(killed),
+        "calls": sorted(calls),
+        "warnings": [str(warning.message) for warning in caught],
+    }
+    (folder / "report.json").write_text(json.dumps(report))
+
+
+def actor_pid(station):
+    import ray
+
+    return ray._private.state.actors(station._actor._actor_id.hex())["Pid"]
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,47 @@
+"""What can be checked of the images without an engine: that they fit the product."""
+
+import json
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import yaml
+
+from kernelpick.service.settings import Settings, variable
+
+ROOT = Path(__file__).parents[2]
+DOCKERFILE = (ROOT / "docker/Dockerfile").read_text()
+STAGES = dict(re.findall(r"^FROM \S+ AS (\w+)\n(.*?)(?=^FROM|\Z)", DOCKERFILE, re.M | re.S))
+SERVICES = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"]
+
+
+def test_the_images_that_compose_builds_exist_and_do_not_run_as_root():
+    targets = {service["build"]["target"] for service in SERVICES.values() if "build" in service}
+    assert targets == {"cpu", "cuda"}
+    for target in targets:
+        assert re.findall(r"^USER (.*)", STAGES[target], re.M) == ["10001"]
+
+
+def test_they_name_only_extras_and_settings_that_exist():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    assert re.search(r"\)\[(\w+)\]", DOCKERFILE)[1] in extras
+    known = {*map(variable, Settings.__dataclass_fields__), "KERNELPICK_HOME", "KERNELPICK_DB"}
+    assert set(re.findall(r"KERNELPICK_\w+", DOCKERFILE + json.dumps(SERVICES))) <= known
+
+
+def test_compose_publishes_only_the_service_and_only_on_loopback():
+    assert "ports" not in SERVICES["database"]
+    for name in ("cpu", "cuda"):
+        assert all(port.startswith("127.0.0.1:") for port in SERVICES[name]["ports"])
+
+
+def test_the_health_check_passes_against_a_service(server):
+    _, *arguments = json.loads(re.search(r"^ +CMD (.*)", DOCKERFILE, re.M)[1])
+    environment = {"KERNELPICK_PORT": str(server.http.base_url.port)}
+    before = server.metric("requests_total", route="/v2/health/ready")
+    subprocess.run([sys.executable, *arguments], env=environment, check=True)
+    assert server.metric("requests_total", route="/v2/health/ready") == before + 1
