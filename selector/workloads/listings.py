@@ -64,6 +64,8 @@ def _items(path: Path, lines: Iterable[str]) -> Iterator[Any]:
             raise DataError(
                 f"cannot read {path}: a JSON workload has at most {MAX_JSON} characters"
             )
+    if not _VALUE.search(text):
+        raise DataError(f"cannot read {path}: it is empty")
     decoder, end = json.JSONDecoder(parse_float=_number), 0
     while start := _VALUE.search(text, end):
         try:

@@ -5,15 +5,15 @@ import re
 from .operations import product
 from .workload import Entry
 
-_OPERATOR = re.compile(r"Gemm(\w*?)TunableOp_(\S+?)_[NT]{2}\b(.*)")
-_SIZES = re.compile(r"\W+([nt])([nt])_(\d+)_(\d+)_(\d+)(?:_B_(\d+))?(?:_ld|\b)")
+_OPERATOR = re.compile(r"Gemm(\w*?)TunableOp_(\S+?)_[NT]{2}\b")
+_SIZES = re.compile(r"\b([nt])([nt])_(\d+)_(\d+)_(\d+)(?:_B_(\d+))?(?:_ld|\b)")
 
 
 def read_tunable_row(line: str) -> list[tuple[Entry, int]]:
     if not (operator := _OPERATOR.search(line)):
         return []
-    kind, dtype, rest = operator.groups()
-    found = _SIZES.match(rest)
+    kind, dtype = operator.groups()
+    found = _SIZES.search(line)
     if not found or (kind == "StridedBatched") != bool(found[6]):
         raise ValueError("the TunableOp row lacks sizes such as tn_768_36_128")
     # The row is a column-major call. In row-major terms, its operands change places.

@@ -130,10 +130,16 @@ CASES = {
         lambda m, x: torch.matmul((x @ x.mT).softmax(-1), m.a(x)[:1]),
         ["Product", "Convolution", "Product"],
     ),
-    "attention": (lambda m, x: m.attention(t := tokens(x), t, t)[0], ["Linear"] * 2),
+    "attention": (
+        lambda m, x: m.attention(t := tokens(x), t, t)[0],
+        ["Linear", "Attention", "Linear"],
+    ),
     "attention weights": (lambda m, x: m.attention(t := tokens(x), t, t), []),
     "masked attention": (masked_attention, ["Product"] + ["Linear"] * 4),
-    "encoder": (lambda m, x: m.encoder(tokens(x)), ["Linear", "Linear", "Linear gelu", "Linear"]),
+    "encoder": (
+        lambda m, x: m.encoder(tokens(x)),
+        ["Linear", "Attention", "Linear", "Linear gelu", "Linear"],
+    ),
     "view": (lambda m, x: m.a(x).relu_().view(x.shape[0], -1), ["Convolution relu"]),
     "strides": (lambda m, x: m.a(x).as_strided((5, 5), (7, 1)), ["Convolution"]),
     "reshape in place": (lambda m, x: m.a(x).transpose_(1, 2) * 2, []),
@@ -184,6 +190,21 @@ def test_other_dtypes(dtype, tolerance, check, steps):
     x = torch.randn(2, 8, 8, 8, dtype=dtype)
     check(optimize(model, (x,)), model, x, tolerance=tolerance)
     assert {step.task.plan.problem.dtype for step in steps} == {str(dtype).removeprefix("torch.")}
+
+
+@pytest.mark.parametrize(("scale", "causal"), [(None, False), (0.7, False), (None, True)])
+def test_attention(scale, causal, check, steps):
+    def attend(m, x):
+        q, k, v = x.permute(2, 0, 3, 1, 4)
+        options = {"scale": scale, "is_causal": causal}
+        y = F.scaled_dot_product_attention(q, k[:, :, 9:], v[:, :, 9:], **options)
+        return y.transpose(1, 2).view(x.shape[0], -1)
+
+    model, x = Net(attend).eval(), torch.randn(2, 150, 3, 4, 16)
+    fast = optimize(model, x)
+    assert [bool(step.task) for step in steps] == ([] if causal else [True])
+    for tokens in (150, 12, 171):
+        check(fast, model, torch.randn(3, tokens, 3, 4, 16))
 
 
 def test_a_channels_last_caller_gets_channels_last(check):

@@ -144,6 +144,26 @@ def test_a_product_that_pytorch_does_faster_stays_with_it(vendor, kept, monkeypa
     assert (steps[0].task is not None) == kept
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model, x: optimize(model, x, exact=True),
+        lambda model, x: torch.compile(model, backend="kernelpick", options={"exact": True}),
+    ],
+)
+def test_exact_keeps_a_nan_where_it_is(wrap):
+    model, x = nn.Conv2d(64, 64, 3, padding=1).eval(), torch.randn(1, 64, 24, 24)
+    x[0, 0, 9, 9] = torch.nan
+    with torch.no_grad():
+        assert wrap(model, x)(x).isnan().sum() == 64 * 9
+
+
+def test_an_exported_module(x, check, steps):
+    model = network()
+    check(optimize(torch.export.export(model, (x,)).module(), x), model, x)
+    assert (steps[0].operation.activation, steps[0].operation.norm.eps) == ("relu", 1e-5)
+
+
 def test_buffers_are_reused(x, steps):
     model = nn.Sequential(*(nn.Conv2d(3, 3, 3, padding=1) for _ in range(7))).eval()
     optimize(model, x)
@@ -189,6 +209,18 @@ def test_inference_is_fast_without_no_grad(x, steps):
     steps.clear()
     assert fast(x).requires_grad
     assert len(steps) == 3
+
+
+def test_late_gradients_see_the_same_input_and_random_numbers(x):
+    class Noisy(nn.Conv2d):
+        def forward(self, images):
+            return {"y": super().forward(images.mul_(2)) * torch.rand(4, 1, 1), "step": 1}
+
+    model, found = Noisy(3, 4, 1).eval(), []
+    for module in (optimize(model, x), model):
+        torch.manual_seed(1)
+        found.append(torch.autograd.grad(module(x.clone())["y"].sum(), model.weight))
+    torch.testing.assert_close(*found)
 
 
 def test_the_example_leaves_no_trace(x):

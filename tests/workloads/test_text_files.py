@@ -208,6 +208,7 @@ def test_files_as_people_write_them(read, text):
         ('[{"op": "matmul", "m": 2', "a.json", "as JSON"),
         ("[" * 100_000, "a.json", "as JSON"),
         ('[{"problem": {"op": "matmul"}, "count": -1}]', "a.json", "entry 1: .*count=-1"),
+        (" ", "a.json", "it is empty"),
         ("[3]", "a.json", "entry 1: .*a problem is an object"),
         ("junk", "a.pt2", "as a torch.export archive"),
         ("junk", "a.pth", "torch.export.save"),

@@ -37,9 +37,9 @@ class Arena:
         size = math.prod(shape) * dtype.itemsize
         index = self._free_buffer(size, first)
         self._busy_until[index] = last
-        tensor = (
-            torch.from_numpy(self._buffers[index][:size]).view(dtype).as_strided(shape, strides)
-        )
+        with torch.inference_mode(False):  # A later call may write it outside that mode.
+            memory = torch.from_numpy(self._buffers[index][:size])
+            tensor = memory.view(dtype).as_strided(shape, strides)
         self._lent[id(tensor)] = tensor
         return tensor
 

@@ -79,6 +79,12 @@ def hints(sizes: Any) -> list[Any]:
     return [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
 
 
+def memory_order(tensor: Any) -> tuple[int, ...]:
+    """A traced tensor's axes, from the outermost in memory."""
+    strides, axes = hints(tensor.stride()), range(tensor.ndim)
+    return tuple(axes if None in strides else sorted(axes, key=lambda axis: -strides[axis]))
+
+
 def per_axis(value: Any, axes: int) -> tuple[int, ...] | None:
     """A stride or the like for each axis, or None if it is only known when the graph runs."""
     values = tuple(value) if isinstance(value, tuple | list) else (value,)

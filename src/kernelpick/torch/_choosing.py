@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 
 from ..kernels import registry
-from ..kernels.constraints import DEFAULT, Constraints
+from ..kernels.constraints import Constraints
 from ..kernels.devices import Device, device_name
 from ..kernels.kernel import Kernel
 from ..kernels.problems import Problem
 from ..selector.choice import Alternative, Choice
 from ..selector.dispatch import default_selector
 
-_TF32 = Constraints(max_error=1e-3)
+_TF32_ERROR = 1e-3
 # oneDNN allocates its result, which is then copied, and generates code for each new size.
 _VENDOR_CONV_HANDICAP = 1.15
 # Weights that are kept go to new pages, whose first touch costs more than their transform.
@@ -39,13 +39,15 @@ def _with_threads(host: Device, threads: int) -> Device:
     return dataclasses.replace(host, name=name, threads=threads)
 
 
-def choose(problem: Problem, device: Device, packed: Collection[Hashable]) -> Pick | None:
+def choose(
+    problem: Problem, device: Device, limits: Constraints, packed: Collection[Hashable]
+) -> Pick | None:
     """The kernel to plan, or None if PyTorch's own call is the fastest.
 
     A kernel whose form of the weights is among `packed` is taken over a faster one, unless one
     call's gain would pay for the other's transform.
     """
-    choice = default_selector().select(problem, device, _constraints(problem, device))
+    choice = default_selector().select(problem, device, _with_tf32(limits, problem, device))
     best = registry.kernel(choice.kernel)
     if choice.source == "pinned":
         return Pick(best, choice)
@@ -63,12 +65,13 @@ def choose(problem: Problem, device: Device, packed: Collection[Hashable]) -> Pi
     return Pick(best, choice)
 
 
-def _constraints(problem: Problem, device: Device) -> Constraints:
+def _with_tf32(limits: Constraints, problem: Problem, device: Device) -> Constraints:
     """TF32 is allowed where PyTorch is set to use it, as it is for convolutions by default."""
-    if device.backend != "cuda" or problem.dtype != "float32":
-        return DEFAULT
+    if device.backend != "cuda" or problem.dtype != "float32" or limits.max_error is not None:
+        return limits
     setting = torch.backends.cudnn.conv if problem.op == "conv2d" else torch.backends.cuda.matmul
-    return _TF32 if setting.fp32_precision == "tf32" else DEFAULT
+    allowed = setting.fp32_precision == "tf32"
+    return dataclasses.replace(limits, max_error=_TF32_ERROR) if allowed else limits
 
 
 def _ranked(choice: Choice) -> list[Alternative]:

@@ -1,7 +1,8 @@
 """The TorchDynamo back end."""
 
+import dataclasses
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,11 +11,14 @@ from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch.fx import Graph, GraphModule, Node
 
+from ..kernels.constraints import DEFAULT, Constraints
+from ..kernels.fields import Fields
 from . import _calls
 from ._aliasing import RETYPING, Aliasing
-from ._attention import open_attention
 from ._fusion import fuse
-from ._layers import Linear, Product
+from ._layers import Convolution, Upsampling
+from ._moves import Join, MaxPool
+from ._opening import open_attention
 from ._program import Operations, Program
 from ._steps import Site
 
@@ -22,14 +26,32 @@ _SHARED = Operations()
 _LAYERS_WITH_FLOATS = ("batch_norm", "layer_norm", "hardtanh", "dropout")
 
 
-def backend(graph_module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    """What `torch.compile(model, backend="kernelpick")` calls for each graph that it captures."""
-    return compile_graph(graph_module, example_inputs, _SHARED)
+def backend(
+    graph_module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile(model, backend="kernelpick")` calls for each graph that it captures.
+
+    `options` may hold `max_workspace`, `max_error` and `exact`. `mode` has no effect.
+    """
+    for option in options or ():
+        Fields("compile").one_of(
+            "option", option, [f.name for f in dataclasses.fields(Constraints)]
+        )
+    return compile_graph(graph_module, example_inputs, Constraints(**options or {}), _SHARED)
 
 
 def compile_graph(
-    module: GraphModule, example_inputs: Sequence[Any], operations: Operations
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    constraints: Constraints,
+    operations: Operations,
 ) -> Callable[..., Any]:
+    # The selector answers fastest for this very object.
+    constraints = DEFAULT if constraints == DEFAULT else constraints
     graph = Graph()  # A copy, since Dynamo goes on reading its own.
     graph.output(graph.graph_copy(module.graph, {}))
     forward: Callable[..., Any] = module.forward
@@ -41,7 +63,7 @@ def compile_graph(
     _drop_dropout(graph)
     open_attention(graph)
     transparent = Aliasing(graph).is_transparent()
-    fuse(graph)
+    fuse(graph, constraints)
     if not any("operation" in node.meta for node in graph.nodes):
         return forward
     _keep_layouts(graph, transparent)
@@ -113,7 +135,7 @@ def _keep_layouts(graph: Graph, transparent: bool) -> None:
     moved: set[Node] = set()
     for node in list(graph.nodes):
         recipe = node.meta.get("operation")
-        if recipe and recipe.kind not in (Linear, Product):
+        if recipe and recipe.kind in (Convolution, Upsampling, Join, MaxPool):
             moved.add(node)
         elif not recipe and moved.intersection(node.all_input_nodes):
             moved.add(node)
@@ -140,13 +162,10 @@ def _restore(
     value = _calls.example(node)
     if not isinstance(value, Tensor) or value.layout != torch.strided or value.ndim < 2:
         return
-    strides = _calls.hints(value.stride())
-    if not any(map(needs, node.users)) or 0 in strides:
+    if not any(map(needs, node.users)) or 0 in _calls.hints(value.stride()):
         return
-    axes = range(value.ndim)
-    order = tuple(axes if None in strides else sorted(axes, key=lambda axis: -strides[axis]))
     with graph.inserting_after(node):
-        restored = graph.call_function(_in_order, (node, order))
+        restored = graph.call_function(_in_order, (node, _calls.memory_order(value)))
     node.replace_all_uses_with(restored, lambda u: u is not restored and (for_all or needs(u)))
 
 

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from ..kernels.errors import OperandError
 from ..kernels.problems import Problem
 from ..selector.workloads.summary import label
-from ._layers import Layer
+from ._attention import Attention
+from ._gradients import copied
 from ._moves import MaxPool
-from ._optimized import Optimized, as_inputs, copied, inference, optimize
+from ._optimized import Optimized, as_inputs, inference, optimize
 from ._program import SETTLE_AFTER, interceptor
 from ._steps import Step
 
@@ -54,7 +55,7 @@ def explain(model: nn.Module, example_inputs: Any = None) -> list[LayerReport]:
     else:
         raise OperandError("cannot explain this model without example_inputs")
     if not isinstance(model, Optimized):
-        model = optimize(getattr(model, "_orig_mod", model), example_inputs)
+        model = optimize(model, example_inputs)
 
     def run() -> None:
         args, kwargs = copied(inputs)
@@ -99,11 +100,12 @@ def _report(step: Step, time_ms: float, pytorch_ms: float) -> LayerReport:
     path = re.sub(r"^[LG]\['\w+'\]|\._modules|getattr\(|[\"')\]]", "", step.site.title)
     name, task = re.sub(r"\[|, ", ".", path).strip(".") or "model", step.task
     if task and task.plan and task.choice:
-        answer = task.choice.kernel, task.choice.source, task.choice.predicted_ms
+        # Attention is shown by its first product, whose prediction is not the layer's.
+        whole = not isinstance(step.operation, Attention)
+        answer = task.choice.kernel, task.choice.source, task.choice.predicted_ms if whole else None
         return LayerReport(name, task.plan.problem, *answer, time_ms, pytorch_ms)
     kind = "max_pool" if isinstance(step.operation, MaxPool) else "copy"
-    kernel = "pytorch" if task is None or isinstance(step.operation, Layer) else kind
-    return LayerReport(name, None, kernel, None, None, time_ms, pytorch_ms)
+    return LayerReport(name, None, kind if task else "pytorch", None, None, time_ms, pytorch_ms)
 
 
 def _table(reports: list[LayerReport]) -> str:

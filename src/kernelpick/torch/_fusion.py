@@ -4,10 +4,13 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 from torch.nn import functional
 
-from ._calls import arguments, example, hints, is_dense, mutates, name, per_axis
+from ..kernels.constraints import Constraints
+from ._attention import Attention
+from ._calls import arguments, example, hints, is_dense, memory_order, mutates, name, per_axis
 from ._layers import Convolution, Linear, Norm, Product, Upsampling
 from ._moves import Join, MaxPool
 from ._operations import Operation
@@ -47,14 +50,15 @@ def _placeholder(*_operands: Any) -> None:
     """The target of a node that has a recipe, until the graph is made runnable."""
 
 
-def fuse(graph: Graph) -> None:
+def fuse(graph: Graph, constraints: Constraints) -> None:
     """Replaces runs of calls by single nodes, each with a recipe in `meta["operation"]`."""
-    _Fuser(graph).run()
+    _Fuser(graph, constraints).run()
 
 
 class _Fuser:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, constraints: Constraints) -> None:
         self._graph, self._weights = graph, find_weights(graph)
+        self._constraints = constraints
 
     def run(self) -> None:
         matchers: dict[str, Callable[[Node], Recipe | None]] = {
@@ -64,6 +68,7 @@ class _Fuser:
             "linear": self._linear,
             "addmm": self._addmm,
             "max_pool2d": self._max_pool,
+            "scaled_dot_product_attention": self._attention,
         }
         matchers |= dict.fromkeys(("matmul", "mm", "bmm"), self._product)
         matchers |= dict.fromkeys(("cat", "concat", "concatenate"), self._join)
@@ -80,7 +85,11 @@ class _Fuser:
         """The new node stands where the last one did, since a residual may come just before it."""
         last = chain[-1]
         modules = list(chain[0].meta.get("nn_module_stack", {}).values())
-        recipe.title = modules[-1][0] if modules else chain[0].name
+        recipe.title = modules[-1][0] if modules else ""
+        if "weight" not in recipe.settings:
+            recipe.title += "." + name(chain[0]).replace("scaled_dot_product_", "")
+        if recipe.kind not in (MaxPool, Join):
+            recipe.settings["constraints"] = self._constraints
         with self._graph.inserting_before(last):
             fused = self._node(recipe, last)
             if recipe.kind is Upsampling:
@@ -165,6 +174,18 @@ class _Fuser:
         general = Recipe(Product, list(node.args)) if matrices else None
         return self._by_weight(node, *node.args) or general
 
+    def _attention(self, node: Node) -> Recipe | None:
+        call = arguments(node, "query key value attn_mask dropout_p is_causal scale")
+        operands, result = [call["query"], call["key"], call["value"]], example(node)
+        if (
+            any(call[option] for option in ("attn_mask", "dropout_p", "is_causal"))
+            or isinstance(call["scale"], Node)
+            or not all(is_dense(each) and example(each).ndim == 4 for each in operands)
+            or (result.device.type, result.dtype) != ("cpu", torch.float32)
+        ):
+            return None
+        return Recipe(Attention, operands, {"scale": call["scale"], "order": memory_order(result)})
+
     def _max_pool(self, node: Node) -> Recipe | None:
         call = arguments(node, _POOL_ARGUMENTS, padding=0, dilation=1)
         settings: dict[str, Any] = {
@@ -188,7 +209,7 @@ class _Fuser:
     def _extended(self, recipe: Recipe, first: Node) -> list[Node]:
         """Takes into the recipe the calls after `first` that a kernel can do as well."""
         chain = [first]
-        if recipe.kind in (MaxPool, Join):
+        if recipe.kind in (Attention, MaxPool, Join):
             return chain
         for absorb in (self._norm, self._residual, self._activation, self._pooling):
             user = _sole_user(chain[-1])

@@ -8,32 +8,56 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import get_device_states, set_device_states
 
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def copied(inputs: Inputs) -> Inputs:
+    """For a model that works in place."""
+    copy: Inputs = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), inputs)
+    return copy
+
+
+def is_plain(values: Any) -> bool:
+    """Whether nothing in it needs gradients, or is an object that could hide what does."""
+    return all(
+        not leaf.requires_grad
+        if isinstance(leaf, Tensor)
+        else isinstance(leaf, int | float | str | None)
+        for leaf in pytree.tree_leaves(values)
+    )
+
 
 def differentiable(
-    fast: Callable[[], Any],
-    exact: Callable[[], Any],
-    inputs: Sequence[Tensor],
+    fast: Callable[..., Any],
+    model: Callable[..., Any],
+    inputs: Inputs,
     parameters: Sequence[Tensor],
 ) -> Any:
-    """The result of `fast`, which a backward pass differentiates by running `exact`."""
-    random = torch.get_rng_state(), *get_device_states(*inputs)
+    """`fast(*inputs)`, which a backward pass differentiates by running `model`."""
+    saved, cpu_state = copied(inputs), torch.get_rng_state()
+    devices, device_states = get_device_states(*inputs)
+
+    def exact() -> Any:
+        args, kwargs = copied(saved)
+        with torch.random.fork_rng(devices), torch.enable_grad():
+            torch.set_rng_state(cpu_state)
+            if devices:
+                set_device_states(devices, device_states)
+            return model(*args, **kwargs)
+
     with torch.no_grad():
-        leaves, structure = pytree.tree_flatten(fast())
+        leaves, structure = pytree.tree_flatten(fast(*inputs))
+    if not is_plain(leaves):
+        return exact()
     places = [
-        i for i, leaf in enumerate(leaves) if torch.is_tensor(leaf) and leaf.is_floating_point()
+        i for i, each in enumerate(leaves) if torch.is_tensor(each) and each.is_floating_point()
     ]
 
     def recompute() -> list[Tensor]:
-        cpu, devices, states = random
-        with torch.random.fork_rng(devices), torch.enable_grad():
-            torch.set_rng_state(cpu)
-            if devices:
-                set_device_states(devices, states)
-            again = pytree.tree_leaves(exact())
+        again = pytree.tree_leaves(exact())
         return [again[place] for place in places]
 
-    results = [leaves[place] for place in places]
-    attached = _Recomputed.apply(results, recompute, len(inputs), *inputs, *parameters)
+    attached = _Recomputed.apply([leaves[place] for place in places], recompute, *parameters)
     for place, result in zip(places, attached, strict=True):
         leaves[place] = result
     return pytree.tree_unflatten(leaves, structure)
@@ -41,16 +65,15 @@ def differentiable(
 
 class _Recomputed(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, results: Any, recompute: Any, inputs: int, *tensors: Tensor) -> Any:
-        ctx.recompute, ctx.inputs = recompute, inputs
-        ctx.save_for_backward(*tensors)  # Autograd then refuses if one is changed meanwhile.
+    def forward(ctx: Any, results: Any, recompute: Any, *parameters: Tensor) -> Any:
+        ctx.recompute = recompute
+        ctx.save_for_backward(*parameters)  # Autograd then refuses if one is changed meanwhile.
         return tuple(result.detach() for result in results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        parameters = ctx.saved_tensors[ctx.inputs :]
+        parameters = ctx.saved_tensors
         pairs = [pair for pair in zip(ctx.recompute(), gradients, strict=True) if pair[0].grad_fn]
         results, weights = [result for result, _ in pairs], [gradient for _, gradient in pairs]
         options = {"allow_unused": True, "create_graph": torch.is_grad_enabled()}
-        found = torch.autograd.grad(results, parameters, weights, **options)
-        return (None,) * (3 + ctx.inputs) + found
+        return None, None, *torch.autograd.grad(results, parameters, weights, **options)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..kernels import registry
+from ..kernels.constraints import DEFAULT, Constraints
 from ..kernels.errors import DeviceError, NoKernelError, ProblemError
 from ..kernels.plans import Plan, make_plan
 from ..kernels.problems import Conv2d, Matmul, Problem, Shape
@@ -43,6 +44,7 @@ class Layer(Operation):
     bias: Tensor | None = None
     norm: Norm | None = None
     activation: str | None = None
+    constraints: Constraints = DEFAULT
 
     def __post_init__(self) -> None:
         self._forms: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
@@ -99,7 +101,8 @@ class Layer(Operation):
                 return None
             with registry.backend(first.device.type).scope(first):
                 device = _choosing.current_device(first.device.type)
-                pick = _choosing.choose(problem, device, self._plans if thrifty else ())
+                packed = self._plans if thrifty else ()
+                pick = _choosing.choose(problem, device, self.constraints, packed)
                 if pick is None:
                     return None
                 constants = (*self._constants, self.activation, self._forms)

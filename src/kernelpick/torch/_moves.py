@@ -54,7 +54,8 @@ class Join(Operation):
     """Concatenates images along their channels. An `Upsampling`'s blocks become pixels here."""
 
     def reference(self, *operands: Tensor) -> Tensor:
-        return torch.cat([each.reshape(_image_shape(each)) for each in operands], 1)
+        images = [each.reshape(_image_shape(each)) for each in operands]
+        return torch.cat(images, 1) if images[1:] else images[0]
 
     def task(self, operands: Sequence[Tensor], thrifty: bool) -> Task | None:
         shapes = [_image_shape(each) for each in operands]

@@ -1,37 +1,45 @@
 """`optimize`: a model that is traced once for every input size."""
 
 import contextlib
-import functools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils import _pytree as pytree
+from torch import nn
 
+from ..kernels.constraints import Constraints
 from ..kernels.errors import OperandError
-from ._gradients import differentiable
+from ._gradients import Inputs, copied, differentiable, is_plain
 from ._tracing import Tracer
 
 if TYPE_CHECKING:
     from ._explain import LayerReport
 
-Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
-
-def optimize(model: nn.Module, example_inputs: Any) -> nn.Module:
+def optimize(
+    model: nn.Module,
+    example_inputs: Any,
+    *,
+    max_workspace: int | None = None,
+    max_error: float | None = None,
+    exact: bool = False,
+) -> nn.Module:
     """A module that computes what `model` does, faster, and shares its parameters.
 
     `example_inputs` is a tuple of arguments, one tensor, or a dict of keyword arguments. The model
-    is traced and its weights are transformed for them; other sizes need no example.
+    is traced and its weights are transformed for them; other sizes need no example. The limits
+    are `kernelpick.select`'s, and hold for each layer.
     """
     if isinstance(model, Optimized):
         model = model.__wrapped__
+    model = getattr(model, "_orig_mod", model)  # From torch.compile.
     if not isinstance(model, nn.Module):
         raise OperandError(
             f"cannot optimize a {type(model).__name__}: it must be a torch.nn.Module"
         )
-    optimized = Optimized(model, as_inputs(example_inputs))
+    optimized = Optimized(
+        model, as_inputs(example_inputs), Constraints(max_workspace, max_error, exact)
+    )
     if not any(module.training for module in model.modules()):
         with inference(model):
             args, kwargs = copied(optimized._example)
@@ -43,12 +51,6 @@ def as_inputs(example: Any) -> Inputs:
     if isinstance(example, Mapping):
         return (), dict(example)
     return tuple(example) if isinstance(example, tuple | list) else (example,), {}
-
-
-def copied(inputs: Inputs) -> Inputs:
-    """For a model that works in place."""
-    copy: Inputs = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), inputs)
-    return copy
 
 
 @contextlib.contextmanager
@@ -70,18 +72,18 @@ class Optimized(nn.Module):  # type: ignore[misc]
     __wrapped__: nn.Module
     _example: Inputs
 
-    def __init__(self, model: nn.Module, example: Inputs) -> None:
+    def __init__(self, model: nn.Module, example: Inputs, constraints: Constraints) -> None:
         super().__init__()
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "training")
         self.__dict__.update({name: vars(model)[name] for name in shared}, __wrapped__=model)
-        self._infer = Tracer(model)
-        self._example = example
+        self._infer = Tracer(model, constraints)
+        self._example, self._constraints = example, constraints
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["__wrapped__"], name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Optimized, (self.__wrapped__, self._example)
+        return Optimized, (self.__wrapped__, self._example, self._constraints)
 
     def train(self, mode: bool = True) -> "Optimized":
         self.__wrapped__.train(mode)
@@ -100,13 +102,12 @@ class Optimized(nn.Module):  # type: ignore[misc]
             return model(*args, **kwargs)
         if not torch.is_grad_enabled():
             return self._infer(args, kwargs)
-        inputs = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
-        if any(t.requires_grad for t in inputs) or any(m.training for m in model.modules()):
+        if (
+            any(module.training for module in model.modules())
+            or torch._C._is_any_autocast_enabled()
+            or not is_plain((args, kwargs))
+        ):
             return model(*args, **kwargs)
-        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        if not parameters:
-            return self._infer(args, kwargs)
-        if any(tensor.is_inference() for tensor in inputs) or torch._C._is_any_autocast_enabled():
-            return model(*args, **kwargs)
-        fast = functools.partial(self._infer, args, kwargs)
-        return differentiable(fast, lambda: model(*args, **kwargs), inputs, parameters)
+        if parameters := [parameter for parameter in model.parameters() if parameter.requires_grad]:
+            return differentiable(self._infer, model, (args, kwargs), parameters)
+        return self._infer(args, kwargs)

@@ -9,6 +9,7 @@ import torch._dynamo
 from torch import nn
 from torch.fx.experimental import _config as shape_config
 
+from ..kernels.constraints import Constraints
 from ..kernels.errors import KernelpickWarning
 from ._compiler import compile_graph
 from ._program import Operations
@@ -26,11 +27,11 @@ def _call(model: nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 class Tracer:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, constraints: Constraints) -> None:
         self._model, operations = model, Operations()
 
         def kernelpick(module: Any, inputs: Any) -> Any:
-            return compile_graph(module, inputs, operations)
+            return compile_graph(module, inputs, constraints, operations)
 
         # Dynamo keeps its traces with the code object, and limits their number.
         scope = {"__name__": __name__, "__builtins__": __builtins__}
