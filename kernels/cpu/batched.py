@@ -18,6 +18,11 @@ def _turning_cycles(rows: int, columns: int, machine: Machine) -> float:
     return ceil_div(rows, lanes) * ceil_div(columns, lanes) * (4 * lanes + 20)
 
 
+def _uprighting_cycles(problem: Matmul, machine: Machine) -> float:
+    of_a = problem.trans_a * _turning_cycles(problem.m, problem.k, machine)
+    return of_a + problem.trans_b * _turning_cycles(problem.k, problem.n, machine)
+
+
 class _ByMatrix(NativeMatmul):
     family = "batched"
 
@@ -66,6 +71,26 @@ class Lanes(_ByMatrix):
         return ceil_div(problem.batch, machine.lanes) * (turning + 0.8 * m * (n + 1) * k)
 
 
+class Folded(_ByMatrix):
+    """Several rows of the result in a vector."""
+
+    algorithm = "folded"
+
+    def declines(self, problem: Matmul, device: Device) -> str | None:
+        most = Machine(device, problem.dtype).lanes // 2
+        if max(problem.n, problem.k) > most or problem.m > 256:
+            return f"it needs n and k of at most {most}, and m of at most 256"
+        return None
+
+    def scratch(self, problem: Matmul, machine: Machine) -> int:
+        return machine.threads * machine.block_bytes((problem.m + problem.n) * problem.k)
+
+    def cycles(self, problem: Matmul, machine: Machine) -> float:
+        m, n, k = problem.m, problem.n, problem.k
+        vectors = ceil_div(m, machine.lanes // max(n, k, 1))
+        return problem.batch * ((vectors + 1) * (k + 2) + _uprighting_cycles(problem, machine))
+
+
 class Resident(_ByMatrix):
     """B in registers."""
 
@@ -83,8 +108,7 @@ class Resident(_ByMatrix):
 
     def cycles(self, problem: Matmul, machine: Machine) -> float:
         m, n, k = problem.m, problem.n, problem.k
-        turning = problem.trans_a * _turning_cycles(m, k, machine)
-        turning += problem.trans_b * _turning_cycles(k, n, machine)
+        turning = _uprighting_cycles(problem, machine)
         return problem.batch * (
             ceil_div(n, machine.lanes) * (0.6 * (m + 1) * (k + 1) + 4) + turning
         )
@@ -143,4 +167,4 @@ class SplitK(NativeMatmul):
         return blocked_cycles(problem, machine) + problem.batch * machine.threads * adding
 
 
-KERNELS = [Shuffled(), Lanes(), Resident(), Unpacked(), PackedByMatrix("packed"), SplitK("split_k")]
+KERNELS = [Shuffled(), Lanes(), Folded(), Resident(), Unpacked(), PackedByMatrix("packed"), SplitK("split_k")]

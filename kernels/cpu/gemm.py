@@ -31,9 +31,14 @@ class Packed(NativeMatmul):
     tuning = (0,)
 
     def scratch(self, problem: Matmul, machine: Machine) -> int:
-        own = machine.threads * blocked_scratch(problem.m, problem.n, problem.k, machine)
-        shared = problem.batch > 1 and not problem.constant_b
-        return own + shared * machine.block_bytes(problem.k * machine.padded(problem.n))
+        m, n, k = problem.m, problem.n, problem.k
+        turned = problem.trans_a * min(m, MC) * machine.block_bytes(k)
+        if problem.constant_b:
+            return machine.threads * turned
+        own = blocked_scratch(m, n, k, machine)
+        if problem.batch == 1:
+            return machine.threads * own
+        return machine.threads * max(own, turned) + machine.block_bytes(k * machine.padded(n))
 
     def cycles(self, problem: Matmul, machine: Machine) -> float:
         return blocked_cycles(problem, machine) + problem.batch * machine.threads * 200

@@ -9,31 +9,30 @@ constexpr int L = kLanes<float>;
 
 // The run's inputs are `dilation` apart. So are its outputs, since then the stride is 1.
 template <int S, int Stride, int Width, bool Edge>
-void convolve_run(const ConvSetup<float>& g, const float* filters, const Run<float> run) {
+void convolve_run(const ConvSetup<float>& g, const float* filters, const Run<float>& run) {
   constexpr int kInputs = (Width - 1) * Stride + S;
-  const Index across = g.dilation_w * g.c, down = g.dilation_h * g.w * g.c;
-  const Index begin = ceil_div(std::max<Index>(0, -run.left), g.dilation_w);
-  const std::size_t count = std::max<Index>(0, ceil_div(g.w - run.left, g.dilation_w) - begin);
-  const Index channels = g.c, taps = g.r * S;
-  const Finish<float> finish(g);
-  for (Index c = 0; c < channels; c += L) {
-    const Part<float> part(channels - c);
+  const Index across = g.dilation_w * g.c, down = g.dilation_h * g.w * g.c, taps = g.r * S;
+  std::uint64_t present = 0;
+  for (int j = 0; j < kInputs && Edge; ++j)
+    present |= std::uint64_t(inside(run.left + j * g.dilation_w, g.w)) << j;
+  for (Index c = run.channels.begin; c < run.channels.end; c += L) {
+    const Part<float> part(run.channels.end - c);
     Vec<float> sum[Width] = {};
-    const float* weights = filters + c * taps + run.filter_rows.begin * S * L;
-    Index line = run.corner + c;
+    const float *weights = filters + c * taps + run.filter_rows.begin * S * L, *line = run.x + c;
     for (Index rows = run.filter_rows.size(); rows > 0; --rows, weights += S * L, line += down) {
       Vec<float> weight[S];
       KP_UNROLL for (int s = 0; s < S; ++s) weight[s] = load(weights + s * L);
-      Index at = line;
-      _Pragma("GCC unroll 64") for (int j = 0; j < kInputs; ++j, at += across) {
-        if (Edge && std::size_t(j - begin) >= count) continue;
-        const Vec<float> value = part.load(run.x + at);
+      const float* at = line;
+      const std::uint64_t wanted = opaque(present);
+      _Pragma("GCC unroll 64") for (int j = 0; j < kInputs; ++j, at = opaque(at + across)) {
+        if (Edge && __builtin_expect(!(wanted >> j & 1), 0)) continue;
+        const Vec<float> value = part.load(at);
         KP_UNROLL for (int s = 0; s < S; ++s)
           if (j >= s && (j - s) % Stride == 0 && (j - s) / Stride < Width)
             sum[(j - s) / Stride] += weight[s] * value;
       }
     }
-    finish.write(sum, run, c, across, part);
+    finish(g, sum, run, c, across, part);
   }
 }
 

@@ -11,6 +11,7 @@ struct Copies {
 
   explicit Copies(const ConvSetup<T>& setup) : g(setup), length(g.taps() * g.c) {}
 
+  const T* padding() const { return nullptr; }
   Index room(Index pixels) const { return pixels * odd_pitch<T>(length); }
   Index tap_order(Index r, Index s) const { return r * g.s + s; }
 

@@ -13,6 +13,7 @@ struct Windows {
 
   explicit Windows(const ConvSetup<T>& setup) : g(setup), length(g.taps() * g.c) {}
 
+  const T* padding() const { return nullptr; }
   Index room(Index pixels) const {
     const Index runs = std::min(pixels, pixels / g.out_w + 2);
     return (pixels * g.stride_w + runs * (g.s - g.stride_w)) * g.r * g.c;

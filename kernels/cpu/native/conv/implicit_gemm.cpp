@@ -13,6 +13,7 @@ struct Pointers {
   explicit Pointers(const ConvSetup<T>& setup)
       : g(setup), segments(g.taps()), length(g.group_c()), zeros(g.c) {}
 
+  const T* padding() const { return zeros.data(); }
   Index room(Index) const { return 0; }
   Index tap_order(Index r, Index s) const { return r * g.s + s; }
 

@@ -24,32 +24,36 @@ KP_INLINE V fold(V* sums) {
 }
 
 template <class T, int G, int Width, bool Edge>
-void convolve_run(const ConvSetup<T>& g, const T* filters, const Run<T> run) {
+void convolve_run(const ConvSetup<T>& g, const T* filters, const Run<T>& run) {
   constexpr int L = kLanes<T>;
-  const Index channels = g.c, taps = g.taps(), columns = g.s, across = g.stride_w * channels;
-  const Finish<T> finish(g);
-  for (Index c = 0; c < channels; c += L) {
+  const Index channels = g.c, taps = g.taps(), columns = g.s, width = g.w, stride = g.stride_w;
+  const Index across = stride * channels, dilation = g.dilation_w;
+  for (Index c = run.channels.begin; c < run.channels.end; c += L) {
     const Part<T> part(channels - c);
     Vec<T> sum[Width][G] = {};
     const T* weights = filters + (c * taps + run.filter_rows.begin * columns * L) * G;
     for (Index r = 0; r < run.filter_rows.size(); ++r)
       for (Index s = 0; s < columns; ++s, weights += G * L) {
-        const Index at = run.corner + (r * g.dilation_h * g.w + s * g.dilation_w) * channels + c;
-        const auto input = [&](int i) KP_LAMBDA {
-          const bool present = !Edge || inside(run.left + s * g.dilation_w + i * g.stride_w, g.w);
-          return present ? part.load(run.x + at + i * across) : Vec<T>{};
+        const T* at = run.x + (r * g.dilation_h * width + s * dilation) * channels + c;
+        Index column = run.left + s * dilation;
+        const auto input = [&]() KP_LAMBDA {
+          const bool present = !Edge || __builtin_expect(inside(column, width), 1);
+          const Vec<T> value = present ? part.load(at) : Vec<T>{};
+          at = opaque(at + across);
+          if (Edge) column = opaque(column + stride);
+          return value;
         };
         // The smaller of the two sets is held in registers.
         if constexpr (G < Width) {
           Vec<T> weight[G];
           KP_UNROLL for (int j = 0; j < G; ++j) weight[j] = load(weights + j * L);
           KP_UNROLL for (int i = 0; i < Width; ++i) {
-            const Vec<T> value = input(i);
+            const Vec<T> value = input();
             KP_UNROLL for (int j = 0; j < G; ++j) sum[i][j] += weight[j] * value;
           }
         } else {
           Vec<T> value[Width];
-          KP_UNROLL for (int i = 0; i < Width; ++i) value[i] = input(i);
+          KP_UNROLL for (int i = 0; i < Width; ++i) value[i] = input();
           KP_UNROLL for (int j = 0; j < G; ++j) {
             const Vec<T> weight = in_register(load(weights + j * L));
             KP_UNROLL for (int i = 0; i < Width; ++i) sum[i][j] += weight * value[i];
@@ -58,7 +62,7 @@ void convolve_run(const ConvSetup<T>& g, const T* filters, const Run<T> run) {
       }
     Vec<T> results[Width];
     KP_UNROLL for (int i = 0; i < Width; ++i) results[i] = fold<G>(sum[i]);
-    finish.write(results, run, c, channels, part);
+    finish(g, results, run, c, channels, part);
   }
 }
 

@@ -51,21 +51,15 @@ class Winograd final : public Conv<float> {
            std::byte* scratch) const override {
     const Output<float> output{y, g.k, g.biases, residual, g.activation};
     const Index grain = split_ == Split::images ? tiling_.per_image() : 1;
-    parallel(grid_.size(), [&](int thread) {
+    const RowCuts cuts{images * tiling_.per_image(), grain, block_, kMR};
+    balanced(grid_, cuts, filters_.count(), [&](int thread, Cell cell) {
       float* inputs = inputs_.in(scratch + thread * layout_.bytes());
       float* products = products_.in(scratch + thread * layout_.bytes());
-      const Range panels = grid_.columns(filters_.count(), thread);
-      if (!panels.size()) return;
-      const Range mine = grid_.rows(images * tiling_.per_image(), thread, grain);
-      for (const Range tiles : Blocks(mine, block_, kMR)) {
-        tiling_.transform_input(x, tiles, inputs, input_pitch_, input_step_);
-        for (Index index = panels.begin; index < panels.end; ++index) {
-          const auto& panel = filters_[index];
-          multiply_positions(inputs + panel.group * g.group_c(), tiles.size(), panel, products);
-          tiling_.transform_output(products, tiles, product_pitch_, product_step_, panel.width,
-                                   output.at(0, panel.first));
-        }
-      }
+      const auto& panel = filters_[cell.panel];
+      if (cell.fresh) tiling_.transform_input(x, cell.rows, inputs, input_pitch_, input_step_);
+      multiply_positions(inputs + panel.group * g.group_c(), cell.rows.size(), panel, products);
+      tiling_.transform_output(products, cell.rows, product_pitch_, product_step_, panel.width,
+                               output.at(0, panel.first));
     });
   }
 

@@ -64,8 +64,8 @@ __attribute__((noinline)) void multiply_row(Pass& pass, int row) {
       add(1, near + a * middle), add(2, near - a * middle);
       const V far = left + g.point[3] * g.point[3] * right;
       add(3, far + b * middle), add(4, far - b * middle);
-      weights += 9 * L;
-    } while (++input < end);
+      weights = opaque(weights + 9 * L);
+    } while ((input = opaque(input + 1)) < end);
   }
   pass.ahead = ahead;
   float* to = pass.products + row * kSide * kPosition;
@@ -98,24 +98,18 @@ class Streamed final : public Conv<float> {
   void run(Index images, const float* x, const float* residual, float* y,
            std::byte* scratch) const override {
     const Output<float> output{y, g.k, g.biases, residual, g.activation};
-    parallel(grid_.size(), [&](int thread) {
+    const RowCuts cuts{images * tiling_.per_image(), kTiles, block_, kTiles};
+    balanced(grid_, cuts, filters_.count(), [&](int thread, Cell cell) {
       float* inputs = inputs_.in(scratch + thread * layout_.bytes());
       float* products = products_.in(scratch + thread * layout_.bytes());
-      const Range panels = grid_.columns(filters_.count(), thread);
-      if (!panels.size()) return;
-      const Range mine = grid_.rows(images * tiling_.per_image(), thread, kTiles);
-      for (const Range tiles : Blocks(mine, block_, kTiles)) {
-        const Blocks groups(tiles, kTiles, kTiles);
-        for (Index i = 0; i < groups.count(); ++i)
-          tiling_.transform_input(x, groups[i], inputs + i * input_step_, L, kPosition, kVector);
-        for (Index index = panels.begin; index < panels.end; ++index) {
-          const auto& panel = filters_[index];
-          multiply(inputs, groups, filters_.row(panel, 0), products);
-          for (Index i = 0; i < groups.count(); ++i)
-            tiling_.transform_output(products + i * kVector, groups[i], L, kPosition, panel.width,
-                                     output.at(0, panel.first));
-        }
-      }
+      const Blocks groups(cell.rows, kTiles, kTiles);
+      for (Index i = 0; i < groups.count() && cell.fresh; ++i)
+        tiling_.transform_input(x, groups[i], inputs + i * input_step_, L, kPosition, kVector);
+      const auto& panel = filters_[cell.panel];
+      multiply(inputs, groups, filters_.row(panel, 0), products);
+      for (Index i = 0; i < groups.count(); ++i)
+        tiling_.transform_output(products + i * kVector, groups[i], L, kPosition, panel.width,
+                                 output.at(0, panel.first));
     });
   }
 

@@ -1,6 +1,7 @@
 // The frame of the algorithms for many small products: each thread takes a run of the batch.
 #pragma once
 
+#include "core/balance.h"
 #include "core/matmul.h"
 
 namespace kp::KP_ISA {
@@ -9,13 +10,17 @@ namespace kp::KP_ISA {
 template <class T>
 class Batched : public Matmul<T> {
  public:
+  // How many elements ahead to fetch, where a matrix is done too soon to fetch the next one.
+  static constexpr Index kAhead = 2560 / sizeof(T);
+
   Index workspace() const final { return g.threads * room_; }
 
   void run(Index batch, Matrices<T> a, Matrices<T> b, T* c, std::byte* scratch) const final {
     const bool plain = !g.biases && g.activation == Activation::none;
     const Index most = plain ? batch : round_up(ceil_div(2048, g.m * g.n), grain_);
-    parallel(g.threads, [&](int thread) {
-      for (const Range run : Blocks(share({0, batch}, g.threads, thread, grain_), most, grain_)) {
+    const Index least = round_up(ceil_div(4096, g.m * g.n + (g.m + g.n) * g.k), grain_);
+    balanced(g.threads, batch, least, [&](int thread, Range piece) {
+      for (const Range run : Blocks(piece, most, grain_)) {
         T* to = c + run.begin * g.m * g.n;
         multiply(run.size(), a.from(run.begin), b.from(run.begin), to,
                  reinterpret_cast<T*>(scratch + thread * room_));
@@ -35,6 +40,12 @@ class Batched : public Matmul<T> {
   static bool is_dense(const Matrices<T>& matrices, Index rows, Index columns) {
     if (matrices.transposed) std::swap(rows, columns);
     return rows == 1 || matrices.step == columns;
+  }
+
+  // A dense, row-major copy.
+  static Matrices<T> copied(const Operand<T>& from, Index rows, Index columns, T* room) {
+    pack(room, columns, from, rows, columns, false);
+    return {room, columns, 0, false};
   }
 
   MatmulSetup<T> g;

@@ -2,52 +2,52 @@
 // channels. Each row of the result is cut into runs of pixels, whose sums stay in registers.
 #pragma once
 
+#include "core/balance.h"
 #include "core/conv.h"
 
 namespace kp::KP_ISA {
 
 template <class T>
 struct Run {
-  const T* x;
-  Index corner;  // From x to the first filter row that meets the image; it may be left of the image.
-  Index left;    // That column.
-  Range filter_rows;
+  const T* x;  // In the first filter row that meets the image; it may be left of the image.
+  Index left;  // That column.
+  Range filter_rows, channels;
   T* y;
   const T* residual;
   Index outputs;
 };
 
-template <class T>
-class Finish {
- public:
-  KP_INLINE explicit Finish(const ConvSetup<T>& g) : biases_(g.biases), clamp_(g.activation) {}
-
-  template <int Width>
-  KP_INLINE void write(const Vec<T> (&sums)[Width], const Run<T>& run, Index channel, Index step,
-                       Part<T> part) const {
-    const Vec<T> bias = biases_ ? part.load(biases_ + channel) : Vec<T>{};
-    KP_UNROLL for (int i = 0; i < Width; ++i, channel += step) {
-      if (i >= run.outputs) break;
-      const Vec<T> value = sums[i] + bias;
-      part.store(run.y + channel, clamp_(run.residual ? value + part.load(run.residual + channel) : value));
-    }
+// Adds bias and residual to the sums of one vector of channels, and stores them `step` apart.
+template <class T, int Width>
+KP_INLINE void finish(const ConvSetup<T>& g, Vec<T> (&sums)[Width], const Run<T>& run, Index channel,
+                      Index step, Part<T> part) {
+  const Index outputs = run.outputs;
+  const auto each = [&](auto* pixel, const auto& body) KP_LAMBDA {
+    KP_UNROLL for (int i = 0; i < Width; ++i, pixel = opaque(pixel + step))
+      if (i < outputs) body(pixel, sums[i]);
+  };
+  if (g.biases) {
+    const Vec<T> bias = part.load(g.biases + channel);
+    KP_UNROLL for (int i = 0; i < Width; ++i) sums[i] += bias;
   }
-
- private:
-  const T* biases_;
-  Clamp<T> clamp_;
-};
+  if (run.residual) each(run.residual + channel, [&](const T* at, Vec<T>& sum) KP_LAMBDA { sum += part.load(at); });
+  if (g.activation != Activation::none) {
+    const Clamp<T> clamp(g.activation);
+    KP_UNROLL for (int i = 0; i < Width; ++i) sums[i] = clamp(sums[i]);
+  }
+  each(run.y + channel, [&](T* at, Vec<T>& sum) KP_LAMBDA { part.store(at, sum); });
+}
 
 template <class T>
 class Channelwise : public Conv<T> {
   static constexpr int L = kLanes<T>;
+  static constexpr Index kSliceBytes = 12 << 10;  // Of filters, which stay in L1 along a row.
 
  public:
   Index workspace() const final { return 0; }
 
   void run(Index images, const T* x, const T* residual, T* y, std::byte*) const final {
-    parallel(g.threads, [&](int thread) {
-      const Range mine = share({0, images * g.out_h}, g.threads, thread);
+    balanced(g.threads, images * g.out_h, 1, [&](int, Range mine) {
       for (Index row = mine.begin; row < mine.end; ++row) {
         const Index at = row * g.out_w * g.k;
         convolve_row(x + row / g.out_h * g.h * g.w * g.c, row % g.out_h, y + at,
@@ -58,11 +58,12 @@ class Channelwise : public Conv<T> {
   }
 
  protected:
-  using Convolve = void (*)(const ConvSetup<T>&, const T* filters, Run<T>);
+  using Convolve = void (*)(const ConvSetup<T>&, const T* filters, const Run<T>&);
 
   // Filters are laid out as [vector of channels][tap][j][lane], where the lane is an input channel,
   // and the output channel is that ^ j.
-  Channelwise(const ConvSetup<T>& setup, Index group) : g(setup) {
+  Channelwise(const ConvSetup<T>& setup, Index group)
+      : g(setup), slices_({0, g.c}, std::max<Index>(1, kSliceBytes / (g.taps() * group * kVectorBytes)) * L, L) {
     const Index taps = g.taps(), size = round_up(g.c, L) * taps * group;
     filters_ = g.weights->template get<T>(size, [&](T* to) {
       zero(to, size);
@@ -99,12 +100,14 @@ class Channelwise : public Conv<T> {
     const Index begin = std::min(g.r, ceil_div(std::max<Index>(0, -top), g.dilation_h));
     const Index end = std::clamp(ceil_div(g.h - top, g.dilation_h), begin, g.r);
     const Index line = (top + begin * g.dilation_h) * g.w;
-    for (const Place& place : runs_)
-      place.convolve(g, filters_,
-                     {image, (line + place.left) * g.c, place.left, {begin, end}, y + place.first * g.k,
-                      residual ? residual + place.first * g.k : nullptr, place.outputs});
+    for (const Range channels : slices_)
+      for (const Place& place : runs_)
+        place.convolve(g, filters_,
+                       {image + (line + place.left) * g.c, place.left, {begin, end}, channels,
+                        y + place.first * g.k, residual ? residual + place.first * g.k : nullptr, place.outputs});
   }
 
+  Blocks slices_;
   const T* filters_;
   std::vector<Place> runs_;
 };

@@ -1,6 +1,7 @@
 // Filters as panels of B: output channels across, one after another in memory.
 #pragma once
 
+#include "core/balance.h"
 #include "core/conv.h"
 #include "core/pack.h"
 

@@ -10,6 +10,7 @@ namespace kp::KP_ISA {
 //
 // Lowering provides:
 //   segments, length   a row is `segments` runs of `length` values
+//   padding()          the table entry that stands for a run of zeros, or null
 //   room(pixels)       the elements of scratch that it needs for a block
 //   tap_order(r, s)    the position of a filter tap along a row, in units of a group's channels
 //   lower(x, pixels, table, pitch, room)   fills table[segment * pitch + pixel - pixels.begin]
@@ -42,15 +43,10 @@ class Lowered final : public Conv<T> {
 
   void run(Index images, const T* x, const T* residual, T* y, std::byte* scratch) const override {
     const Output<T> output{y, setup_.k, setup_.biases, residual, setup_.activation};
-    parallel(grid_.size(), [&](int thread) {
+    balanced(grid_, {images * setup_.pixels(), 1, block_, kMR}, filters_.count(), [&](int thread, Cell cell) {
       std::byte* mine = scratch + thread * layout_.bytes();
-      const Range panels = grid_.columns(filters_.count(), thread);
-      if (!panels.size()) return;
-      for (const Range pixels : Blocks(grid_.rows(images * setup_.pixels(), thread), block_, kMR)) {
-        lowering_.lower(x, pixels, table_.in(mine), block_, room_.in(mine));
-        for (Index panel = panels.begin; panel < panels.end; ++panel)
-          multiply_panel(table_.in(mine), pixels, filters_[panel], output);
-      }
+      if (cell.fresh) lowering_.lower(x, cell.rows, table_.in(mine), block_, room_.in(mine));
+      multiply_panel(table_.in(mine), cell.rows, filters_[cell.panel], output);
     });
   }
 
@@ -65,7 +61,7 @@ class Lowered final : public Conv<T> {
     for (const Slice& slice : slices_) {
       const auto [segments, part] = slice;
       const IndirectRows<T> rows{table + segments.begin * block_, block_, segments.size(),
-                                 panel.group * setup_.group_c() + part.begin};
+                                 panel.group * setup_.group_c() + part.begin, lowering_.padding()};
       const T* b = filters_.row(panel, segments.begin * lowering_.length + part.begin);
       const Index size = segments.size() * part.size() * panel.pitch;
       multiply(pixels.size(), rows, Panel<T>{b, part.size(), panel.width},

@@ -48,27 +48,36 @@ struct Tile {
     }
   }
 
-  // Calls body(offset, part, sum), with offsets into rows that are `step` apart.
-  template <class Last, class Body>
-  KP_INLINE void each_in_memory(Index step, Last last, const Body& body) {
-    each([&](int i, int v, Vec<T>& value) KP_LAMBDA {
-      if (v + 1 < NV) body(i * step + v * kLanes<T>, Whole<T>{}, value);
-      else body(i * step + v * kLanes<T>, last, value);
-    });
+  // Calls body(address, part, sum), for rows that are `step` apart.
+  template <class Pointer, class Last, class Body>
+  KP_INLINE void each_in_memory(Pointer row, Index step, Last last, const Body& body) {
+    KP_UNROLL for (int i = 0; i < MR; ++i, row += step) {
+      row = opaque(row);
+      KP_UNROLL for (int v = 0; v < NV; ++v) {
+        if (v + 1 < NV) body(row + v * kLanes<T>, Whole<T>{}, sum[i][v]);
+        else body(row + v * kLanes<T>, last, sum[i][v]);
+      }
+    }
   }
 
   template <class Last>
   KP_INLINE void add(const T* from, Index step, Last last) {
-    each_in_memory(step, last, [&](Index at, auto part, Vec<T>& value) KP_LAMBDA {
-      value += part.load(from + at);
+    each_in_memory(from, step, last, [&](const T* at, auto part, Vec<T>& value) KP_LAMBDA {
+      value += part.load(at);
     });
   }
 
   template <class Last>
+  KP_INLINE void add_to_each_row(const T* from, Last last) {
+    KP_UNROLL for (int v = 0; v < NV; ++v) {
+      const Vec<T> value = v + 1 < NV ? load(from + v * kLanes<T>) : last.load(from + v * kLanes<T>);
+      KP_UNROLL for (int i = 0; i < MR; ++i) sum[i][v] += value;
+    }
+  }
+
+  template <class Last>
   KP_INLINE void write(T* to, Index step, Last last) {
-    each_in_memory(step, last, [&](Index at, auto part, Vec<T>& value) KP_LAMBDA {
-      part.store(to + at, value);
-    });
+    each_in_memory(to, step, last, [&](T* at, auto part, Vec<T>& value) KP_LAMBDA { part.store(at, value); });
   }
 };
 
@@ -79,6 +88,7 @@ struct StridedRows {
   Index step;
 
   static constexpr Index segments = 1;
+  KP_INLINE bool is_zero(const T*) const { return false; }
   KP_INLINE const T* row(Index, Index i) const { return data + i * step; }
 };
 
@@ -87,7 +97,9 @@ template <class T>
 struct IndirectRows {
   const T* const* table;
   Index pitch, segments, offset;
+  const T* zeros;  // The entry of a piece that lies in the padding, or null.
 
+  KP_INLINE bool is_zero(const T* piece) const { return piece - offset == zeros; }
   KP_INLINE const T* row(Index segment, Index i) const {
     return table[segment * pitch + i] + offset;
   }
@@ -129,13 +141,14 @@ struct Output {
 
   template <int MR, int NV>
   KP_INLINE void prefetch(Index row) const {
-    constexpr int line = kCacheLine / sizeof(T);
-    KP_UNROLL for (int i = 0; i < MR; ++i) {
-      KP_UNROLL for (int j = 0; j < NV * kLanes<T>; j += line) {
-        prefetch_to_l1(c + (row + i) * step + j);
-        if (residual) prefetch_to_l1(residual + (row + i) * step + j);
+    const auto fetch = [&](const T* line) KP_LAMBDA {
+      KP_UNROLL for (int i = 0; i < MR; ++i, line += step) {
+        line = opaque(line);
+        KP_UNROLL for (int j = 0; j < NV * kLanes<T>; j += kCacheLine / sizeof(T)) prefetch_to_l1(line + j);
       }
-    }
+    };
+    fetch(c + row * step);
+    if (residual) fetch(residual + row * step);
   }
 
   template <int MR, int NV>
@@ -143,7 +156,7 @@ struct Output {
     const Part<T> last(width - (NV - 1) * kLanes<T>);
     T* to = c + row * step;
     if (accumulate) tile.add(to, step, last);
-    if (bias) tile.add(bias, 0, last);
+    if (bias) tile.add_to_each_row(bias, last);
     if (residual) tile.add(residual + row * step, step, last);
     if (row_bias) tile.each([&](int i, int, Vec<T>& v) KP_LAMBDA { v += row_bias[row + i]; });
     if (activation != Activation::none) {
@@ -156,9 +169,9 @@ struct Output {
 };
 
 // `count` tiles of MR rows from `row` on. Each step of the depth moves `ahead` by `ahead_step`.
-template <int MR, int NV, class T, class Rows, class Sink>
+template <int MR, int NV, class T, class Rows>
 __attribute__((noinline)) void multiply_tiles(Index row, Index count, const Rows& rows,
-                                              const Panel<T>& panel, const Sink& sink,
+                                              const Panel<T>& panel, const Output<T>& sink,
                                               const char*& ahead_begin, Index ahead_step) {
   const char* ahead = ahead_begin;
   const Index depth = panel.depth;
@@ -170,6 +183,12 @@ __attribute__((noinline)) void multiply_tiles(Index row, Index count, const Rows
     do {
       const T* a[MR];
       KP_UNROLL for (int i = 0; i < MR; ++i) a[i] = rows.row(segment, row + i);
+      bool padding = true;
+      KP_UNROLL for (int i = 0; i < MR; ++i) padding = padding && rows.is_zero(a[i]);
+      if (__builtin_expect(padding, 0)) {
+        b += depth * NV * kLanes<T>;
+        continue;
+      }
       Index p = 0;
       do {
         prefetch_to_l2(ahead);
@@ -184,8 +203,8 @@ __attribute__((noinline)) void multiply_tiles(Index row, Index count, const Rows
 }
 
 // `count` rows of A times one panel. Tiles differ by at most one row, so that none is very short.
-template <class T, class Rows, class Sink>
-void multiply(Index count, const Rows& rows, const Panel<T>& panel, const Sink& sink,
+template <class T, class Rows>
+void multiply(Index count, const Rows& rows, const Panel<T>& panel, const Output<T>& sink,
               Ahead ahead = {}) {
   with_constant<kNV>(ceil_div(panel.width, kLanes<T>), [&](auto nv) KP_LAMBDA {
     constexpr int NV = decltype(nv)::value, MR = rows_for(NV);

@@ -68,6 +68,14 @@ KP_INLINE V in_register(V value) {
   return value;
 }
 
+// Hides where a pointer or integer came from. GCC otherwise works out all that derives from it ahead
+// of the loop, and runs out of registers.
+template <class Word>
+KP_INLINE Word opaque(Word value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 template <class T>
 KP_INLINE Vec<T> load(const T* from) {
   return *reinterpret_cast<const typename VectorOf<T>::unaligned*>(from);

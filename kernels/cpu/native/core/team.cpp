@@ -15,11 +15,10 @@ KP_INLINE void scatter(Tile<T, kMR, kNV>& tile, const Targets<T>& c, Index at, I
   if (rows == kMR && width == kNR<T>) {
     for (int t = 0; t < c.count; ++t) {
       const auto [data, sign, accumulate] = c.block[t];
-      T* to = data + at;
       const Vec<T> factor = splat(sign);
       const bool add = accumulate || !first;
-      tile.each_in_memory(c.step, Whole<T>{}, [&](Index i, auto, Vec<T>& sum) KP_LAMBDA {
-        store(to + i, add ? load(to + i) + factor * sum : factor * sum);
+      tile.each_in_memory(data + at, c.step, Whole<T>{}, [&](T* to, auto, Vec<T>& sum) KP_LAMBDA {
+        store(to, add ? load(to) + factor * sum : factor * sum);
       });
     }
     return;

@@ -28,7 +28,7 @@ struct Nested {
       V half[H::kProducts][W::kInputs];
       for (int j = 0; j < W::kInputs; ++j) {
         V in[H::kInputs], out[H::kProducts];
-        KP_UNROLL for (int i = 0; i < H::kInputs; ++i) in[i] = part.load(pixel[j][i] + c);
+        KP_UNROLL for (int i = 0; i < H::kInputs; ++i) in[i] = in_register(part.load(pixel[j][i] + c));
         H::input(in, out);
         KP_UNROLL for (int i = 0; i < H::kProducts; ++i) half[i][j] = out[i];
       }
@@ -37,7 +37,7 @@ struct Nested {
       for (int i = 0; i < H::kProducts; ++i) {
         V out[W::kProducts];
         W::input(half[i], out);
-        KP_UNROLL for (int j = 0; j < W::kProducts; ++j, target += step) store(target, out[j]);
+        KP_UNROLL for (int j = 0; j < W::kProducts; ++j, target = opaque(target + step)) store(target, out[j]);
       }
     });
   }
@@ -71,8 +71,9 @@ struct Nested {
       V half[H::kOutputs][W::kProducts];
       for (int j = 0; j < W::kProducts; ++j) {
         V in[H::kProducts], out[H::kOutputs];
-        KP_UNROLL for (int i = 0; i < H::kProducts; ++i)
-          in[i] = load(from + (i * W::kProducts + j) * step + k);
+        const float* source = from + j * step + k;
+        KP_UNROLL for (int i = 0; i < H::kProducts; ++i, source = opaque(source + W::kProducts * step))
+          in[i] = in_register(load(source));
         H::output(in, out);
         KP_UNROLL for (int i = 0; i < H::kOutputs; ++i) half[i][j] = out[i];
       }
@@ -80,9 +81,9 @@ struct Nested {
       for (Index i = 0; i < rows && !pooled; ++i) {
         V out[W::kOutputs];
         W::output(half[i], out);
-        KP_UNROLL for (int j = 0; j < W::kOutputs; ++j) {
+        Index at = i * down + k;
+        KP_UNROLL for (int j = 0; j < W::kOutputs; ++j, at = opaque(at + across)) {
           if (j >= columns) break;
-          const Index at = i * down + j * across + k;
           const V value = out[j] + bias;
           part.store(y + at, clamp(residual ? value + part.load(residual + at) : value));
         }

@@ -1,6 +1,7 @@
 // The packed GEMM: all threads on each matrix in turn, or a matrix to a thread.
 // A b that is constant, or that the batch shares, is packed once.
 #include "core/blocked.h"
+#include "core/prepacked.h"
 
 namespace kp::KP_ISA {
 namespace {
@@ -15,46 +16,35 @@ class Packed final : public Matmul<T> {
       : g(setup),
         by_matrix_(g.tuning.at(0)),
         grid_(by_matrix_ ? Grid{1, 1} : grid_for_product<T>(g.m, g.n, g.threads)),
-        blocked_(grid_.rows(g.m, 0).size(), grid_.columns(g.n, 0, kNR<T>).size(), g.k,
-                 !g.constant.data),
-        panels_(g.k, g.n),
-        own_(layout_.add<std::byte>(g.threads * blocked_.workspace())),
-        shared_(layout_.add<T>(g.batch > 1 && !g.constant.data ? panels_.size() : 0)) {
-    if (!g.constant.data) return;
+        blocked_(grid_.rows(g.m, 0).size(), grid_.columns(g.n, 0, kNR<T>).size(), g.k),
+        prepacked_(g) {
+    const bool constant = g.constant.data, may_share = g.batch > 1 && !constant;
+    layout_.add<std::byte>(std::max(constant ? 0 : g.threads * blocked_.workspace(),
+                                    constant || may_share ? prepacked_.workspace() : 0));
+    shared_ = layout_.add<T>(may_share * prepacked_.size());
+    if (!constant) return;
     const Index count = g.constant.batch_step ? g.batch : 1;
-    constant_ = g.weights->template get<T>(count * panels_.size(), [&](T* to) {
-      parallel(g.threads, [&](int thread) {
-        for (Index i = 0; i < count; ++i)
-          panels_.fill(to + i * panels_.size(), g.constant[i], g.threads, thread);
-      });
-    });
+    constant_ = g.weights->template get<T>(count * prepacked_.size(),
+                                           [&](T* to) { prepacked_.fill(to, g.constant, count); });
   }
 
   Index workspace() const override { return layout_.bytes(); }
 
   void run(Index batch, Matrices<T> a, Matrices<T> b, T* c, std::byte* scratch) const override {
-    const T* packed = constant_;
-    if (!packed && batch > 1 && !b.batch_step) {
-      parallel(g.threads, [&](int t) { panels_.fill(shared_.in(scratch), b[0], g.threads, t); });
-      packed = shared_.in(scratch);
+    if (constant_)
+      return prepacked_.run(batch, a, constant_, g.constant.batch_step ? prepacked_.size() : 0, c, scratch);
+    if (batch > 1 && !b.batch_step) {
+      prepacked_.fill(shared_.in(scratch), b, 1);
+      return prepacked_.run(batch, a, shared_.in(scratch), 0, c, scratch);
     }
-    const Index packed_step = g.constant.batch_step ? panels_.size() : 0;
-    parallel(g.threads, [&](int thread) {
-      std::byte* mine = own_.in(scratch) + thread * blocked_.workspace();
-      const Range matrices = by_matrix_ ? share({0, batch}, g.threads, thread) : Range{0, batch};
-      const int cell = by_matrix_ ? 0 : thread;
+    const auto multiply = [&](int thread, Range matrices, int cell) {
       const Range rows = grid_.rows(g.m, cell), columns = grid_.columns(g.n, cell, kNR<T>);
-      if (!rows.size() || !columns.size()) return;
-      for (Index i = matrices.begin; i < matrices.end; ++i) {
-        const Operand<T> left = a[i].at(rows.begin, 0);
-        const Output<T> output = g.output(c, i).at(rows.begin, 0);
-        if (packed)
-          blocked_.run(rows.size(), columns, g.k, left, panels_, packed + i * packed_step, output, mine);
-        else
-          blocked_.run(rows.size(), columns.size(), g.k, left, b[i].at(0, columns.begin),
-                       output.at(0, columns.begin), mine);
-      }
-    });
+      for (Index i = matrices.begin; i < matrices.end && rows.size() && columns.size(); ++i)
+        blocked_.run(rows.size(), columns.size(), g.k, a[i].at(rows.begin, 0), b[i].at(0, columns.begin),
+                     g.output(c, i).at(rows.begin, columns.begin), scratch + thread * blocked_.workspace());
+    };
+    if (by_matrix_) balanced(g.threads, batch, 1, [&](int thread, Range some) { multiply(thread, some, 0); });
+    else parallel(g.threads, [&](int thread) { multiply(thread, {0, batch}, thread); });
   }
 
  private:
@@ -62,9 +52,8 @@ class Packed final : public Matmul<T> {
   bool by_matrix_;
   Grid grid_;
   Blocked<T> blocked_;
-  PackedB<T> panels_;
-  Layout layout_;
-  Slot<std::byte> own_;
+  Prepacked<T> prepacked_;
+  Layout layout_;  // The threads' own scratch comes first.
   Slot<T> shared_;
   const T* constant_ = nullptr;
 };

@@ -5,38 +5,48 @@
 namespace kp::KP_ISA {
 namespace {
 
-constexpr int kMostDepth = kRegisters == 32 ? 24 : 12;
+constexpr int kMostDepth = kRegisters * 3 / 4;
 
-// Rows rows at once cover the latency of their sums.
-template <int Rows, int K, class T, class Columns>
-KP_INLINE void multiply_rows(const T* a, Index a_step, const Vec<T> (&b)[K], T* c, Index n,
-                             Columns columns) {
+// Several rows at once cover the latency of their sums.
+template <int Rows, int K, class T>
+KP_INLINE void multiply_rows(const T*& a, Index a_step, const Vec<T> (&b)[K], T*& c, Index n,
+                             Part<T> columns) {
+  const T* row[Rows];
+  KP_UNROLL for (int i = 0; i < Rows; ++i) row[i] = a, a = opaque(a + a_step);
   Vec<T> sum[Rows] = {};
   KP_UNROLL for (int p = 0; p < K; ++p) {
-    KP_UNROLL for (int i = 0; i < Rows; ++i) sum[i] += a[i * a_step + p] * b[p];
+    KP_UNROLL for (int i = 0; i < Rows; ++i) sum[i] += row[i][p] * b[p];
   }
-  KP_UNROLL for (int i = 0; i < Rows; ++i) columns.store(c + i * n, sum[i]);
-}
-
-template <int K, class T, class Loaded, class Stored>
-KP_INLINE void multiply_columns(Index m, Index n, const T* a, Index a_step, const T* b, Index b_step,
-                                T* c, Loaded loaded, Stored stored) {
-  constexpr int kRows = K + 5 <= kRegisters ? 4 : 3;
-  Vec<T> held[K];
-  KP_UNROLL for (int p = 0; p < K; ++p) held[p] = loaded.load(b + p * b_step);
-  for (; m >= kRows; m -= kRows, a += kRows * a_step, c += kRows * n)
-    multiply_rows<kRows>(a, a_step, held, c, n, stored);
-  for (; m; --m, a += a_step, c += n) multiply_rows<1>(a, a_step, held, c, n, stored);
+  KP_UNROLL for (int i = 0; i < Rows; ++i) columns.store(c, sum[i]), c = opaque(c + n);
 }
 
 template <int K, class T>
 __attribute__((noinline)) void multiply_all(Index count, Index m, Index n, const Matrices<T> a,
                                             const Matrices<T> b, T* c) {
+  constexpr int kRows = std::min(K < 12 ? 4 : 6, kRegisters - K - 1);
   const T *left = a.data, *right = b.data;
   for (; count; --count, left += a.batch_step, right += b.batch_step, c += m * n)
     for (Index j = 0; j < n; j += kLanes<T>) {
-      const Part<T> part(n - j);
-      multiply_columns<K>(m, n, left, a.step, right + j, b.step, c + j, part, part);
+      const Part<T> columns(n - j);
+      Vec<T> held[K];
+      const T* from = right + j;
+      KP_UNROLL for (int p = 0; p < K; ++p) {
+        held[p] = columns.load(from);
+        prefetch_to_l1(from + Batched<T>::kAhead);
+        from = opaque(from + b.step);
+      }
+      from = left;
+      T* to = c + j;
+      Index rows = m;
+      const auto some = [&](auto constant) KP_LAMBDA {
+        constexpr int Rows = decltype(constant)::value;
+        constexpr int line = kCacheLine / sizeof(T);
+        KP_UNROLL for (int at = 0; at < Rows * K; at += line) prefetch_to_l1(from + Batched<T>::kAhead + at);
+        KP_UNROLL for (int at = 0; at < Rows * K; at += line) prefetch_to_l1(to + Batched<T>::kAhead + at);
+        multiply_rows<Rows>(from, a.step, held, to, n, columns);
+      };
+      for (; rows > kRows; rows -= kRows) some(std::integral_constant<int, kRows>{});
+      with_constant<kRows>(rows, some);
     }
 }
 
@@ -51,17 +61,12 @@ class Resident final : public Batched<T> {
   }
 
  private:
-  static Matrices<T> upright(const Matrices<T>& from, Index rows, Index columns, T* room) {
-    if (!from.transposed) return from;
-    pack(room, columns, from[0], rows, columns, false);
-    return {room, columns, 0, false};
-  }
-
   void multiply(Index count, Matrices<T> a, Matrices<T> b, T* c, T* room) const override {
     if (!a.transposed && !b.transposed) return all_(count, g.m, g.n, a, b, c);
     for (Index i = 0; i < count; ++i)
-      all_(1, g.m, g.n, upright(a.from(i), g.m, g.k, room),
-           upright(b.from(i), g.k, g.n, room + a.transposed * g.m * g.k), c + i * g.m * g.n);
+      all_(1, g.m, g.n, a.transposed ? this->copied(a[i], g.m, g.k, room) : a.from(i),
+           b.transposed ? this->copied(b[i], g.k, g.n, room + a.transposed * g.m * g.k) : b.from(i),
+           c + i * g.m * g.n);
   }
 
   void (*all_)(Index, Index, Index, Matrices<T>, Matrices<T>, T*);

@@ -57,6 +57,7 @@ class Shuffled final : public Batched<T> {
           for (int p = 0; p < K; ++p)
             of_a[p][lane] = a.lane(matrix, i, p), of_b[p][lane] = b.lane(matrix, p, j);
     const auto product = [&](Vec<T> left, Vec<T> right) KP_LAMBDA {
+      left = in_register(left), right = in_register(right);
       Vec<T> sum = {};
       KP_UNROLL for (int p = 0; p < K; ++p) sum += permute(left, of_a[p]) * permute(right, of_b[p]);
       return sum;

@@ -25,7 +25,7 @@ class Unpacked final : public Batched<T> {
     const Index ahead = ceil_div(512, std::max({g.m * g.k, g.k * g.n, size}));
     Streams streams{{}, {pace(g.m * g.k), pace(g.k * g.n), pace(size)}};
     for (Index i = 0; i < count; ++i) {
-      const Index next = std::min(i + ahead, count - 1);
+      const Index next = i + ahead;
       streams.at[0] = reinterpret_cast<const char*>(a[next].data);
       streams.at[1] = reinterpret_cast<const char*>(b[next].data);
       streams.at[2] = reinterpret_cast<const char*>(c + next * size);
