@@ -53,6 +53,7 @@ PRODUCTS = {
     "outer product": Matmul(37, 70, 1),
     "skinny": Matmul(13, 300, 150, trans_b=True),
     "tiny batch": Matmul(2, 2, 2, 131),
+    "rows of half a vector": Matmul(9, 2, 2, 21, trans_a=True),
     "a matrix to a vector": Matmul(4, 3, 4, 50, trans_b=True),
     "odd tiny batch": Matmul(3, 5, 7, 67),
     "small batch": Matmul(16, 16, 16, 9),

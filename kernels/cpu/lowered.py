@@ -13,8 +13,8 @@ _POINTER = 8
 class _Lowered(NativeConv):
     """A row of A for each output pixel, `block` at a time."""
 
-    def __init__(self, block: int, split: str) -> None:
-        super().__init__(f"b{block}", split)
+    def __init__(self, block: int, split: str, *variant: str) -> None:
+        super().__init__(*variant, f"b{block}", split)
         self.block, self.split = block, split
         self.tuning = (block, ("pixels", "channels").index(split))
 
@@ -45,6 +45,28 @@ class ImplicitGemm(_Lowered):
         return self._cycles(problem, machine, _taps(problem), 2 * _taps(problem))
 
 
+class ImplicitRows(_Lowered):
+    """A pointer for each row of the filter, not for each tap."""
+
+    family = "implicit_gemm"
+    algorithm = "implicit_rows"
+
+    def declines(self, problem: Conv2d, device: Device) -> str | None:
+        if problem.groups > 1 or problem.dilation[1] > 1:
+            return "it needs groups=1, and no dilation across"
+        if problem.weight[1] > 32 or problem.weight[3] == 1:
+            return "it needs at most 32 input channels, and a filter wider than 1"
+        return None
+
+    def scratch(self, problem: Conv2d, machine: Machine) -> int:
+        block = self._block(problem)
+        table = problem.weight[2] * block * _POINTER + machine.block_bytes(0)
+        return table + machine.block_bytes(block * problem.depth)
+
+    def cycles(self, problem: Conv2d, machine: Machine) -> float:
+        return self._cycles(problem, machine, problem.weight[2], problem.weight[2])
+
+
 class Im2col(_Lowered):
     family = algorithm = "im2col"
 
@@ -61,7 +83,10 @@ class Im2col(_Lowered):
 
 
 class Im2win(_Lowered):
+    """Builds its windows from either layout, and writes that layout."""
+
     family = algorithm = "im2win"
+    layout = None
 
     def declines(self, problem: Conv2d, device: Device) -> str | None:
         if problem.groups > 1:
@@ -75,11 +100,15 @@ class Im2win(_Lowered):
         block, stride = self._block(problem), problem.stride[1]
         runs = min(block, block // problem.unpooled[3] + 2)
         windows = machine.block_bytes((block * stride + runs * (s - stride)) * r * c)
-        return windows + block * _POINTER
+        turned = machine.block_bytes(block * machine.nr) if problem.layout == "nchw" else 0
+        return windows + turned + block * _POINTER
 
     def cycles(self, problem: Conv2d, machine: Machine) -> float:
         _, c, r, _ = problem.weight
         copying = r * problem.stride[1] * (1 + 2 * c / machine.lanes)
+        if problem.layout == "nchw":
+            vectors = r * problem.stride[1] * ceil_div(c, machine.lanes)
+            copying = 5 * (vectors + ceil_div(problem.weight[0], machine.lanes))
         return self._cycles(problem, machine, 1, copying)
 
 
@@ -122,6 +151,7 @@ KERNELS = [
     ImplicitGemm(24, "pixels"),
     ImplicitGemm(96, "pixels"),
     ImplicitGemm(192, "channels"),
+    ImplicitRows(192, "pixels", "rows"),
     Im2win(48, "pixels"),
     Im2win(96, "channels"),
     Im2col(48, "pixels"),

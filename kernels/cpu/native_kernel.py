@@ -64,8 +64,8 @@ class NativeConv(NativeKernel[Conv2d]):
     """Adds the cost of staging to what a subclass says of its algorithm."""
 
     op = "conv2d"
-    layout: ClassVar[str] = "nhwc"
-    """What the algorithm computes in."""
+    layout: ClassVar[str | None] = "nhwc"
+    """What the algorithm computes in; None for either."""
 
     def pools(self, problem: Conv2d) -> bool:
         """Whether the algorithm can pool by itself."""
@@ -88,7 +88,7 @@ class NativeConv(NativeKernel[Conv2d]):
         return problem.depth * problem.groups * machine.padded(k // problem.groups)
 
     def _converts(self, problem: Conv2d) -> bool:
-        return problem.layout != self.layout or problem.dtype != accumulator(problem.dtype)
+        return self.layout not in (None, problem.layout) or problem.dtype != accumulator(problem.dtype)
 
     def workspace(self, problem: Conv2d, device: Device) -> int:
         machine = Machine(device, problem.dtype)

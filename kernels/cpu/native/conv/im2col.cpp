@@ -6,6 +6,7 @@ namespace {
 
 template <class T>
 struct Copies {
+  static constexpr bool kChannelsLast = true;
   ConvSetup<T> g;
   Index segments = 1, length;
 

@@ -1,13 +1,15 @@
 // im2win: the R input rows under an output row are interleaved as [w][r][c], so that each window
 // is one contiguous run and neighbouring windows overlap. Windows are built a block at a time, in
-// cache. One group; no dilation across; the stride across is at most the filter's width.
+// cache, straight from either layout. One group; no dilation across; the stride across is at most
+// the filter's width.
 #include "core/lowered.h"
 
 namespace kp::KP_ISA {
 namespace {
 
-template <class T>
+template <class T, bool ChannelsLast>
 struct Windows {
+  static constexpr bool kChannelsLast = ChannelsLast;
   ConvSetup<T> g;
   Index segments = 1, length;
 
@@ -33,8 +35,11 @@ struct Windows {
       zero(to + end * column, (columns - end) * column);
       for (Index r = 0; r < g.r && begin < end; ++r) {
         const Index h = at.row * g.stride_h - g.pad_top + r * g.dilation_h;
-        const T* from = inside(h, g.h) ? x + ((at.image * g.h + h) * g.w + left + begin) * g.c : nullptr;
-        interleave(to + begin * column + r * g.c, column, from, end - begin, g.c);
+        T* target = to + begin * column + r * g.c;
+        const Index image = at.image * g.h * g.w * g.c, pixel = h * g.w + left + begin;
+        if (!inside(h, g.h)) interleave(target, column, nullptr, end - begin, g.c);
+        else if (ChannelsLast) interleave(target, column, x + image + pixel * g.c, end - begin, g.c);
+        else pack(target, column, Operand<T>{x + image + pixel, g.h * g.w, true}, end - begin, g.c, false);
       }
       for (Index i = 0; i < count; ++i) table[done + i] = to + i * g.stride_w * column;
       to += columns * column;
@@ -58,12 +63,14 @@ struct Windows {
 };
 
 template <class T>
-using Im2win = Lowered<T, Windows<T>>;
+using ChannelsLast = Lowered<T, Windows<T, true>>;
+template <class T>
+using Planar = Lowered<T, Windows<T, false>>;
 
 }  // namespace
 
 std::unique_ptr<ConvOp> make_im2win(const ConvSpec& spec) {
-  return staged_in_any_type<Im2win>(spec);
+  return spec.channels_last ? staged_in_any_type<ChannelsLast>(spec) : staged_in_any_type<Planar>(spec);
 }
 
 }  // namespace kp::KP_ISA

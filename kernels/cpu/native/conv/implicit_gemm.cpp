@@ -6,6 +6,7 @@ namespace {
 
 template <class T>
 struct Pointers {
+  static constexpr bool kChannelsLast = true;
   ConvSetup<T> g;
   Index segments, length;
   std::vector<T> zeros;  // The pixel that padding reads.

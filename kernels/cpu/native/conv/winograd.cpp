@@ -38,6 +38,7 @@ class Winograd final : public Conv<float> {
         product_step_(odd_pitch<float>(block_ * product_pitch_)),
         inputs_(layout_.add<float>(tiling_.transforms.products * input_step_)),
         products_(layout_.add<float>(tiling_.transforms.products * product_step_)),
+        fetches_(g.dilation_h * g.dilation_w == 1 && grid_.across == 1),
         order_(tiling_.transforms.products) {
     const auto& weight_of = tiling_.transforms.weight_of;
     std::iota(order_.begin(), order_.end(), 0);
@@ -51,31 +52,40 @@ class Winograd final : public Conv<float> {
            std::byte* scratch) const override {
     const Output<float> output{y, g.k, g.biases, residual, g.activation};
     const Index grain = split_ == Split::images ? tiling_.per_image() : 1;
-    const RowCuts cuts{images * tiling_.per_image(), grain, block_, kMR};
+    const RowCuts cuts{images * tiling_.per_image(), grain, block_, 1};
     balanced(grid_, cuts, filters_.count(), [&](int thread, Cell cell) {
       float* inputs = inputs_.in(scratch + thread * layout_.bytes());
       float* products = products_.in(scratch + thread * layout_.bytes());
       const auto& panel = filters_[cell.panel];
       if (cell.fresh) tiling_.transform_input(x, cell.rows, inputs, input_pitch_, input_step_);
-      multiply_positions(inputs + panel.group * g.group_c(), cell.rows.size(), panel, products);
+      Runs next;
+      if (fetches_)
+        tiling_.list_memory(x, output, {cell.rows.end, std::min(cuts.count, cell.rows.end + cell.rows.size())}, next);
+      multiply_positions(inputs + panel.group * g.group_c(), cell, products, next);
       tiling_.transform_output(products, cell.rows, product_pitch_, product_step_, panel.width,
                                output.at(0, panel.first));
     });
   }
 
  private:
-  void multiply_positions(const float* inputs, Index tiles, const Filters<float>::Columns& panel,
-                          float* products) const {
+  // Over all the panels, the `next` block's memory is fetched.
+  void multiply_positions(const float* inputs, Cell cell, float* products, const Runs& next) const {
+    const auto& panel = filters_[cell.panel];
+    const Index positions = order_.size();
+    Index piece = cell.panel * positions;
     const Index channels = g.group_c();
     const Blocks slices({0, channels}, kKC);
     for (const int position : order_) {
-      const Output<float> output{products + position * product_step_, product_pitch_};
+      Output<float> output{products + position * product_step_, product_pitch_};
+      output.cached = true;
+      Ahead wanted = fetches_ ? next.piece(piece++, filters_.count() * positions) : Ahead{};
       for (const Range slice : slices) {
         const float* b =
             filters_.row(panel, tiling_.transforms.weight_of[position] * channels + slice.begin);
         const Index size = slice.size() * panel.pitch;
-        multiply(tiles,
-                 StridedRows<float>{inputs + position * input_step_ + slice.begin, input_pitch_},
+        multiply(cell.rows.size(),
+                 StridedRows<float>{inputs + position * input_step_ + slice.begin, input_pitch_,
+                                    std::exchange(wanted, {})},
                  Panel<float>{b, slice.size(), panel.pitch}, output.slice(slice.begin == 0, false),
                  Ahead{b + size, size * Index(sizeof(float))});
       }
@@ -90,6 +100,7 @@ class Winograd final : public Conv<float> {
   Index block_, input_pitch_, input_step_, product_pitch_, product_step_;
   Layout layout_;
   Slot<float> inputs_, products_;
+  bool fetches_;
   std::vector<int> order_;  // Positions that share a weight follow each other, while it is in cache.
 };
 

@@ -86,8 +86,10 @@ template <class T>
 struct StridedRows {
   const T* data;
   Index step;
+  Ahead ahead = {};  // A second run, for what the caller will need after the product.
 
   static constexpr Index segments = 1;
+  static constexpr bool kFetches = true;
   KP_INLINE bool is_zero(const T*) const { return false; }
   KP_INLINE const T* row(Index, Index i) const { return data + i * step; }
 };
@@ -99,6 +101,8 @@ struct IndirectRows {
   Index pitch, segments, offset;
   const T* zeros;  // The entry of a piece that lies in the padding, or null.
 
+  static constexpr bool kFetches = false;
+  static constexpr Ahead ahead = {};
   KP_INLINE bool is_zero(const T* piece) const { return piece - offset == zeros; }
   KP_INLINE const T* row(Index segment, Index i) const {
     return table[segment * pitch + i] + offset;
@@ -122,6 +126,7 @@ struct Output {
   Activation activation = Activation::none;
   const T* row_bias = nullptr;
   bool accumulate = false;
+  bool cached = false;  // Scratch, which needs no prefetch.
 
   Output at(Index row, Index column) const {
     Output moved = *this;
@@ -136,6 +141,7 @@ struct Output {
   Output slice(bool first, bool last) const {
     Output part = last ? *this : Output{c, step};
     part.accumulate = accumulate || !first;
+    part.cached = cached;
     return part;
   }
 
@@ -168,16 +174,29 @@ struct Output {
   }
 };
 
-// `count` tiles of MR rows from `row` on. Each step of the depth moves `ahead` by `ahead_step`.
+// Prefetches a run of memory evenly over so many steps.
+struct Fetcher {
+  const char* at;
+  Index step;
+
+  KP_INLINE Fetcher(Ahead ahead, const void* harmless, Index steps)
+      : at(static_cast<const char*>(ahead.bytes ? ahead.begin : harmless)),
+        step(ahead.bytes ? std::min(kCacheLine, ceil_div(ahead.bytes, steps)) : 0) {}
+  KP_INLINE void operator()() { prefetch_to_l2(at), at += step; }
+};
+
+// `count` tiles of MR rows from `row` on.
 template <int MR, int NV, class T, class Rows>
 __attribute__((noinline)) void multiply_tiles(Index row, Index count, const Rows& rows,
                                               const Panel<T>& panel, const Output<T>& sink,
-                                              const char*& ahead_begin, Index ahead_step) {
-  const char* ahead = ahead_begin;
+                                              Fetcher (&fetchers)[2]) {
+  Fetcher first = fetchers[0], second = fetchers[1];
   const Index depth = panel.depth;
+  // A shallow tile is done before its own results could arrive.
+  const Index lead = depth * rows.segments < 64 ? 3 * MR : 0;
   for (; count; --count, row += MR) {
     Tile<T, MR, NV> tile;
-    sink.template prefetch<MR, NV>(row);
+    if (!sink.cached) sink.template prefetch<MR, NV>(row + lead);
     const T* b = panel.data;
     Index segment = 0;
     do {
@@ -191,15 +210,15 @@ __attribute__((noinline)) void multiply_tiles(Index row, Index count, const Rows
       }
       Index p = 0;
       do {
-        prefetch_to_l2(ahead);
-        ahead += ahead_step;
+        first();
+        if constexpr (Rows::kFetches && NV > 1) second();
         tile.step(a, p, b, Whole<T>{});
         b += NV * kLanes<T>;
       } while (++p < depth);
     } while (++segment < rows.segments);
     sink.write(tile, row, panel.width);
   }
-  ahead_begin = ahead;
+  fetchers[0] = first, fetchers[1] = second;
 }
 
 // `count` rows of A times one panel. Tiles differ by at most one row, so that none is very short.
@@ -209,12 +228,11 @@ void multiply(Index count, const Rows& rows, const Panel<T>& panel, const Output
   with_constant<kNV>(ceil_div(panel.width, kLanes<T>), [&](auto nv) KP_LAMBDA {
     constexpr int NV = decltype(nv)::value, MR = rows_for(NV);
     const Index tiles = ceil_div(count, MR), height = count / tiles, taller = count % tiles;
-    const char* next = static_cast<const char*>(ahead.bytes ? ahead.begin : panel.data);
-    const Index step =
-        std::min(kCacheLine, ceil_div(ahead.bytes, tiles * rows.segments * panel.depth));
+    const Index steps = tiles * rows.segments * panel.depth;
+    Fetcher fetchers[2] = {{ahead, panel.data, steps}, {rows.ahead, panel.data, steps}};
     const auto run = [&](Index row, Index number, Index mr) KP_LAMBDA {
       with_constant<MR>(mr, [&](auto constant) KP_LAMBDA {
-        multiply_tiles<decltype(constant)::value, NV>(row, number, rows, panel, sink, next, step);
+        multiply_tiles<decltype(constant)::value, NV>(row, number, rows, panel, sink, fetchers);
       });
     };
     if (taller) run(0, taller, height + 1);

@@ -40,6 +40,29 @@ struct TileTransforms {
 // Throws if there are none for that tile and the spec's filter and stride.
 TileTransforms tile_transforms(const ConvSpec& spec, int outputs_h, int outputs_w);
 
+// Runs of memory, handed out in so many pieces.
+class Runs {
+ public:
+  void add(const float* begin, Index count) {
+    if (count_ == kMost || count <= 0) return;
+    runs_[count_++] = {begin, count * Index(sizeof(float))};
+  }
+
+  // Piece `index` of `pieces`.
+  Ahead piece(Index index, Index pieces) const {
+    const Index each = count_ ? std::max<Index>(1, pieces / count_) : 1;
+    if (index / each >= count_) return {};
+    const Ahead& run = runs_[index / each];
+    const Index size = ceil_div(run.bytes, each);
+    return {static_cast<const char*>(run.begin) + index % each * size, size};
+  }
+
+ private:
+  static constexpr int kMost = 64;
+  Ahead runs_[kMost];
+  int count_ = 0;
+};
+
 class Tiling {
  public:
   Tiling(const ConvSetup<float>& setup, int outputs_h, int outputs_w)
@@ -83,6 +106,27 @@ class Tiling {
       const Index pixel = (at.image * height + (top >> shift)) * line + (left >> shift);
       transforms.output(g, from + i * pitch, step, width, result.at(pixel, 0), down_.valid(top),
                         across_.valid(left));
+    }
+  }
+
+  // The input and the result under some tiles of an undilated convolution.
+  void list_memory(const float* x, const Output<float>& result, Range tiles, Runs& runs) const {
+    const int shift = g.max_pool;
+    const Index height = g.out_h >> shift, width = g.out_w >> shift;
+    Pixel at(tiles.begin, rows_, columns_);
+    for (Index done = 0, count; done < tiles.size(); done += count, at.advance(count, rows_, columns_)) {
+      count = std::min(tiles.size() - done, columns_ - at.column);
+      const Index top = down_.first_output(at.row), left = across_.first_output(at.column);
+      const Index bottom = top + down_.valid(top), right = std::min(across_.size, left + count * across_.outputs);
+      const Index first = std::max<Index>(0, left * g.stride_w - g.pad_left);
+      const Index last = std::min(g.w, (right - 1) * g.stride_w + g.s - g.pad_left);
+      // The rows that the tiles above have read are passed over.
+      const Index skipped = at.row ? std::max<Index>(0, g.r - g.stride_h) : 0;
+      for (Index h = std::max<Index>(0, top * g.stride_h - g.pad_top + skipped);
+           h < std::min(g.h, (bottom - 1) * g.stride_h + g.r - g.pad_top); ++h)
+        runs.add(x + ((at.image * g.h + h) * g.w + first) * g.c, (last - first) * g.c);
+      for (Index h = top >> shift; h < bottom >> shift; ++h)
+        runs.add(result.c + ((at.image * height + h) * width + (left >> shift)) * g.k, ((right - left) >> shift) * g.k);
     }
   }
 
