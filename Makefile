@@ -21,6 +21,10 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Needs no build: only NumPy, CuPy, pytest and a CUDA build of torch.
+gpu-check:
+	$(PYTHON) benchmarks/cuda/check.py $(ARGS)
+
 $(VENV)/.tools:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "scikit-build-core>=0.11" "nanobind>=2.4" cmake ninja
