@@ -46,7 +46,8 @@ class Choice:
         """The inverse of `to_dict`. Fields that a later version added are left out."""
         others = tuple(Alternative(o["kernel"], o["predicted_ms"]) for o in answer["alternatives"])
         fields: dict[str, Any] = {name: answer[name] for name in _FIELDS if name in answer}
-        return cls(**fields | {"alternatives": others})
+        fields["alternatives"] = others
+        return cls(**fields)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _FIELDS}

@@ -15,7 +15,7 @@ from typing import Any
 from ..kernels import registry
 from ..kernels.devices import Device
 from ..kernels.errors import DataError, DeviceError
-from ..kernels.problems import Problem
+from ..kernels.problems import Problem, problem_from_dict
 from . import _forest
 from .features import NAMES
 from .store.collector import check_name
@@ -185,6 +185,11 @@ def _check_card(card: Any) -> None:
         valid = all(0 <= figures[name] < 1e15 for name in names) and figures.get("mean", 0) <= 1
         _require(valid, "a figure of its card is out of range")
     _require(set(card["ops"]) <= set(NAMES), "its card names an unknown op")
+    for pick in card["worst_picks"]:
+        problem_from_dict(pick["problem"])
+        check_name("kernel", pick["picked"])
+        check_name("kernel", pick["best"])
+        _require(0 <= pick["score"] <= 1, "a score of its card is out of range")
     for name in card["started_from"]:
         check_name("device", name)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from ..kernels.devices import device_name
 from ..kernels.errors import DataError
 from .model import Model
+from .store.files import read_timing_files
 from .store.records import Timings
 from .store.timings_csv import write_timings
 from .tables import replacing
@@ -20,6 +21,14 @@ TIMINGS_SUFFIX = ".timings.csv.xz"
 def model_files() -> list[Path]:
     files = resources.files("kernelpick.models").iterdir()
     return sorted(Path(str(file)) for file in files if file.name.endswith(MODEL_SUFFIX))
+
+
+def timings(model: Model) -> Timings | None:
+    """Those behind a shipped model."""
+    name = device_name(model.device.name) + TIMINGS_SUFFIX
+    if not (path := Path(str(resources.files("kernelpick.training_data") / name))).exists():
+        return None
+    return read_timing_files([path]).collected()[0]
 
 
 def write(root: Path, model: Model, timings: Timings) -> list[Path]:

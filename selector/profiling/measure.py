@@ -1,7 +1,7 @@
 """Checks and times some kernels on one problem, in this process."""
 
+import functools
 import math
-import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -19,13 +19,12 @@ from ...kernels.plans import make_plan
 from ...kernels.problems import Problem
 from ...kernels.strides import dense_strides
 from ..store.records import Timing
+from . import race
 from .trial import Trial
 
-# A kernel leaves the race once its best repeat is this many times the leader's median: after one
-# round, after two, and so on. The last figure ends the race.
-_DROP_AT = (2.5, 1.5, 1.25, 1.15, 1.1, 1.1, 0.0)
-_STALL_MS = 5.0
+_STALL_MS = 5.0  # What the host may add to one repeat: about a time slice.
 _SAMPLE_MS = 0.2  # Shorter calls are timed several at once.
+_MOST_CALLS = 32
 _SELF_WARMING_MS = 4.0  # A call this long hides what the kernel before it left in the caches.
 HOPELESS = 6.0  # Times the best estimate.
 
@@ -45,38 +44,35 @@ def contenders(
     return [k for k in usable if k in kept or estimates[k] <= HOPELESS * estimates[allowed[0]]]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Entrant:
     kernel: Kernel[Any]
     record: Timing
     stopwatch: Stopwatch | None = None
-    """None once the kernel is out of the race, which frees its plan."""
-    samples: list[float] = field(default_factory=list)
+    """None once the kernel is out for good, which frees its plan."""
+    repeats: dict[int, float] = field(default_factory=dict)
 
-    def sample(self) -> None:
+    def sample(self, turn: int) -> None:
         assert self.stopwatch
-        if not self.samples:
-            first = self.stopwatch(1)
-            if first >= _SAMPLE_MS:
-                self.samples.append(first)
-                return
-        elif (first := min(self.samples)) < _SELF_WARMING_MS:
+        fastest = min(self.repeats.values(), default=None)
+        if fastest is None:
             self.stopwatch(1)
-        self.samples.append(self.stopwatch(math.ceil(_SAMPLE_MS / max(first, 1e-3))))
+            fastest = self.repeats[turn] = self.stopwatch(1)
+            if fastest >= _SAMPLE_MS:
+                return
+        elif fastest < _SELF_WARMING_MS:
+            self.stopwatch(1)
+        calls = min(_MOST_CALLS, math.ceil(_SAMPLE_MS / max(fastest, 1e-3)))
+        self.repeats[turn] = self.stopwatch(calls)
 
-    def doubt_ms(self) -> float:
-        """A stall of the host can spoil one repeat, so short ones get a second chance."""
-        return _STALL_MS if len(self.samples) == 1 else 0.0
-
-    def result(self) -> Timing:
-        if self.record.failure:
+    def result(self, time_ms: float | None) -> Timing:
+        if time_ms is None:
             return self.record
-        low, high = np.percentile(self.samples, (25, 75))
-        median = statistics.median_low(self.samples)  # Noise only ever adds time.
+        low, middle, high = np.percentile(list(self.repeats.values()), (25, 50, 75))
         return self.record._replace(
-            time_ms=_rounded(median, 5),
-            spread=_rounded((high - low) / median, 2) if len(self.samples) > 1 else None,
-            repeats=len(self.samples),
+            time_ms=_rounded(time_ms, 5),
+            spread=_rounded((high - low) / middle, 2) if len(self.repeats) > 1 else None,
+            repeats=len(self.repeats),
         )
 
 
@@ -86,10 +82,10 @@ def measure(
     kernels: Sequence[Kernel[Any]],
     announce: Callable[[int], None] = lambda index: None,
 ) -> list[Timing]:
-    """A timing for each kernel, of the plan's call as a user makes it.
+    """A timing for each kernel, of the plan's call as a user makes it. The likeliest come first.
 
-    Repeats are interleaved, so that a noisy spell falls on all kernels alike. `announce` gets a
-    kernel's index before that kernel runs. Raises DeviceError if one leaves the device unusable.
+    `announce` gets a kernel's index before that kernel runs. Raises DeviceError if one leaves the
+    device unusable.
     """
     backend, trial = registry.backend(device.backend), Trial(problem)
     operands = [backend.upload(array) for array in trial.operands]
@@ -117,8 +113,7 @@ def measure(
         )
         if not failure:
             entrant.stopwatch = backend.stopwatch(plan, operands)
-            entrant.stopwatch(1)
-            entrant.sample()
+            entrant.sample(0)
 
     def attempt(index: int, step: Callable[[_Entrant], None]) -> None:
         entrant = entrants[index]
@@ -130,27 +125,38 @@ def measure(
             if not backend.healthy():
                 raise DeviceError(failure) from error
             entrant.record = entrant.record._replace(failure=failure)
-            entrant.stopwatch, entrant.samples = None, []
+            entrant.stopwatch = None
+            entrant.repeats.clear()
 
-    def drop(factor: float) -> None:
-        lead = min(
-            (statistics.median_low(e.samples) for e in pacers if e.samples), default=math.inf
-        )
-        for entrant in entrants:
-            if entrant.samples and min(entrant.samples) > factor * lead + entrant.doubt_ms():
-                entrant.stopwatch = None
+    def standings() -> dict[_Entrant, float]:
+        return race.standings({e: e.repeats for e in entrants if e.repeats})
+
+    def within(margin: float) -> list[int]:
+        """One slow repeat may be a stall, if it is short or the kernel was expected to do well."""
+        times = standings()
+        limit = margin * min((times[e] for e in pacers if e in times), default=math.inf)
+        return [
+            index
+            for index, e in enumerate(entrants)
+            if e.stopwatch
+            and (
+                times[e] <= limit
+                or (len(e.repeats) == 1 and (index < 3 or times[e] <= limit + _STALL_MS))
+            )
+        ]
 
     for index in range(len(entrants)):
         attempt(index, enter)
-        drop(_DROP_AT[0])
-    for turn, factor in enumerate(_DROP_AT[1:]):
-        racing = [index for index, entrant in enumerate(entrants) if entrant.stopwatch]
-        if turn > 1 and len(racing) < 2:
+        for hopeless in set(range(index + 1)) - set(within(race.FIRST_MARGIN)):
+            entrants[hopeless].stopwatch = None
+    for turn, margin in race.rounds({e: e.repeats for e in entrants}):
+        racing = within(margin)
+        if turn > 2 and len(racing) < 2:
             break
-        for index in racing[:: -1 if turn % 2 == 0 else 1]:
-            attempt(index, _Entrant.sample)
-        drop(factor)
-    return [entrant.result() for entrant in entrants]
+        for index in racing[:: -1 if turn % 2 else 1]:
+            attempt(index, functools.partial(_Entrant.sample, turn=turn))
+    times = standings()
+    return [entrant.result(times.get(entrant)) for entrant in entrants]
 
 
 def _rounded(value: float, digits: int) -> float:

@@ -1,6 +1,8 @@
 """Profiles a stream of problems into the store, within a time budget."""
 
+import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,13 +13,15 @@ from ...kernels.errors import DeviceError
 from ...kernels.kernel import Kernel
 from ...kernels.problems import Problem
 from ..store.database import Store
-from ..store.records import Timing, Timings
+from ..store.records import Timing, Timings, times_of
 from ..workloads.sampler import Task
 from .measure import contenders
 from .worker import KernelFailure, Worker
 
 PATIENCE_S = 60.0  # A first step may import a library or compile a kernel.
 _MAX_SETUP_FAILURES = 3
+_NOISY = 0.15  # The median spread of a problem's finalists.
+_MAX_DISTURBED = 1000
 
 
 @dataclass
@@ -30,6 +34,9 @@ class Progress:
     out_of_time: bool = False
 
 
+Shortlist = Callable[[Problem, list[Kernel[Any]]], list[Kernel[Any]]]
+
+
 def profile(
     store: Store,
     device: Device,
@@ -39,47 +46,100 @@ def profile(
     kernels: Sequence[Kernel[Any]] | None = None,
     patience_s: float = PATIENCE_S,
     worker: Worker | None = None,
+    shortlist: Shortlist = lambda problem, kernels: kernels,
 ) -> Progress:
     """Times whatever the store lacks. Each problem is committed before the next begins, so a run
     that is interrupted in any way loses only the problem in hand.
+
+    A problem that was timed in a noisy spell is timed once more, when one after it was calm.
     """
-    start, progress = time.monotonic(), Progress()
-    deadline = start + budget_s
     if kernels is None:
         kernels = [k for k in registry.kernels_of(device.backend) if not k.missing()]
-    stored = store.timings(device.name).rows
-    setup_failures = 0
     with worker or Worker(device) as worker:
-        for problem, network in tasks:
-            if time.monotonic() >= deadline:
-                progress.out_of_time = True
+        run = _Run(store, device, worker, budget_s, patience_s)
+        stored = store.timings(device.name).current().rows
+        disturbed: deque[tuple[Task, list[Kernel[Any]], float]] = deque(maxlen=_MAX_DISTURBED)
+        for task in tasks:
+            if run.out_of_time():
                 break
-            done = {row[:2] for row in stored.get(problem, ())}
-            due = [
-                k for k in contenders(problem, device, kernels) if (k.name, k.version) not in done
-            ]
-            if not due or not problem.flops:
+            earlier = stored.setdefault(task.problem, [])
+            if not (due := _due(task.problem, device, kernels, earlier, shortlist)):
                 continue
-            rows: list[Timing] = []
-            try:
-                measure_around_failures(worker, problem, due, patience_s, deadline, rows)
-                setup_failures = 0
-            except TimeoutError:
-                progress.out_of_time = True
-            except KernelFailure as failure:
-                progress.passed_over.append((problem, str(failure)))
-                setup_failures += 1
-                if setup_failures == _MAX_SETUP_FAILURES:
-                    raise DeviceError(f"cannot profile on {device.name}: {failure}") from failure
-            if rows:
-                store.add([Timings(device, {problem: rows}, {problem: network} if network else {})])
-                stored.setdefault(problem, []).extend(rows)
-                progress.problems += 1
-                progress.timings += len(rows)
-                progress.failures += [(problem, row) for row in rows if row.failure]
-            progress.elapsed_s = time.monotonic() - start
-            report(progress)
-    return progress
+            rows = run.measure(task, due)
+            run.keep(task, rows)
+            run.count(rows, earlier)
+            earlier += rows
+            if (noise := _noise(rows)) > _NOISY:
+                disturbed.append((task, [k for k in due if k.name in times_of(rows)], noise))
+            elif disturbed and not run.out_of_time():
+                task, due, noise = disturbed.pop()
+                if _noise(rows := run.measure(task, due)) < noise:
+                    run.keep(task, rows)
+            report(run.progress)
+    return run.progress
+
+
+def _due(
+    problem: Problem,
+    device: Device,
+    kernels: Sequence[Kernel[Any]],
+    earlier: Sequence[Timing],
+    shortlist: Shortlist,
+) -> list[Kernel[Any]]:
+    """If any kernel is new, the old winner races again: times of different days compare badly."""
+    wanted = shortlist(problem, contenders(problem, device, kernels)) if problem.flops else []
+    done, times = {row.kernel for row in earlier}, times_of(earlier)
+    if all(kernel.name in done for kernel in wanted):
+        return []
+    winner = min(times, key=times.__getitem__, default=None)
+    return [kernel for kernel in wanted if kernel.name not in done or kernel.name == winner]
+
+
+def _noise(rows: Sequence[Timing]) -> float:
+    spreads = [row.spread or 0 for row in rows if (row.repeats or 0) > 2]
+    return statistics.median(spreads or [0])
+
+
+class _Run:
+    def __init__(
+        self, store: Store, device: Device, worker: Worker, budget_s: float, patience_s: float
+    ) -> None:
+        self._store, self._device, self._worker = store, device, worker
+        self._start, self._patience_s = time.monotonic(), patience_s
+        self._deadline = self._start + budget_s
+        self._setup_failures = 0
+        self.progress = Progress()
+
+    def out_of_time(self) -> bool:
+        self.progress.out_of_time |= time.monotonic() >= self._deadline
+        return self.progress.out_of_time
+
+    def measure(self, task: Task, kernels: list[Kernel[Any]]) -> list[Timing]:
+        rows: list[Timing] = []
+        try:
+            measure_around_failures(
+                self._worker, task.problem, list(kernels), self._patience_s, self._deadline, rows
+            )
+            self._setup_failures = 0
+        except TimeoutError:
+            self.progress.out_of_time = True
+        except KernelFailure as failure:
+            self.progress.passed_over.append((task.problem, str(failure)))
+            self._setup_failures += 1
+            if self._setup_failures == _MAX_SETUP_FAILURES:
+                raise DeviceError(f"cannot profile on {self._device.name}: {failure}") from failure
+        self.progress.elapsed_s = time.monotonic() - self._start
+        return rows
+
+    def keep(self, task: Task, rows: list[Timing]) -> None:
+        if rows:
+            networks = {task.problem: task.network} if task.network else {}
+            self._store.add([Timings(self._device, {task.problem: rows}, networks)], replace=True)
+            self.progress.failures += [(task.problem, row) for row in rows if row.failure]
+
+    def count(self, rows: list[Timing], earlier: list[Timing]) -> None:
+        self.progress.problems += bool(rows)
+        self.progress.timings += len({row.kernel for row in rows} - {row.kernel for row in earlier})
 
 
 def measure_around_failures(

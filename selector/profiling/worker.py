@@ -52,6 +52,8 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         threads = str(self._device.threads)
         # Idle threads of one library must soon stop spinning, or they slow the next one down.
         settings = {"GOMP_SPINCOUNT": "10000", "OPENBLAS_THREAD_TIMEOUT": "19"}
+        # glibc must keep what is freed: on a virtual machine a fresh page costs more than its use.
+        settings |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
         if self._device.backend == "cpu":
             settings |= {"OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": threads}
         self._pipe, theirs = Pipe()

@@ -1,30 +1,100 @@
-"""The order in which a tune takes its problems."""
+"""What a tune spends its budget on: which problems come next, and which kernels race on each."""
 
+import contextlib
+import itertools
+import random
 from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
 
 from ...kernels import registry
+from ...kernels.constraints import DEFAULT
 from ...kernels.devices import Device
-from ...kernels.errors import NoKernelError
+from ...kernels.errors import NoKernelError, ProblemError
+from ...kernels.kernel import Kernel
 from ...kernels.problems import Problem
 from ..dispatch import Selector
-from ..store.database import Store
+from ..features import feature_row
+from ..store.records import Timings
 from ..workloads.sampler import Task, tasks
+from .dataset import datasets, describe
+from .pool import neighbour
+
+_FIRST_ROUND = 120
+# Beyond this many problems, a fair sample teaches about as much as a chosen one, and keeps the
+# report card from leaning to the hard cases.
+_CHOOSE_UNTIL = 500
+_OFFERED = 4  # Candidates for each problem that is taken.
+_SETUP_MS = 3.0  # What a problem costs to profile beyond its kernels' calls, in calls' terms.
+_NO_CHANCE = 0.3  # A predicted score.
 
 
-def by_expected_loss(
-    selector: Selector, device: Device, calls: Mapping[Problem, int]
-) -> list[Task]:
-    """A workload's problems: first those on which a wrong pick is likeliest to cost most time."""
+class Curriculum:
+    def __init__(
+        self, selector: Selector, device: Device, calls: Mapping[Problem, int], seed: int = 0
+    ) -> None:
+        self._selector, self._device, self._calls = selector, device, calls
+        self._seed, self._model = seed, selector.model(device)
 
-    def at_stake(problem: Problem) -> float:
-        try:
-            choice = selector.select(problem, device)
-        except NoKernelError:
-            return 0
-        return calls[problem] * (choice.predicted_ms or 0) * (1.1 - (choice.confidence or 0))
+    def workload(self) -> list[Task]:
+        """First the problems on which a wrong pick is likeliest to cost most time."""
 
-    return [Task(problem) for problem in sorted(calls, key=at_stake, reverse=True)]
+        def at_stake(problem: Problem) -> float:
+            try:
+                choice = Selector.select(self._selector, problem, self._device)
+            except NoKernelError:
+                return 0
+            doubt = 1.1 - (choice.confidence or 0)
+            return self._calls[problem] * (choice.predicted_ms or 0) * doubt
 
+        return [Task(problem) for problem in sorted(self._calls, key=at_stake, reverse=True)]
 
-def curriculum(store: Store, device: Device, seed: int = 0) -> Iterator[Task]:
-    yield from tasks(registry.backend(device.backend), seed)
+    def everything(self) -> Iterator[Task]:
+        """The workload, then the suites without end. It reads what has been stored meanwhile."""
+        yield from self.workload()
+        stream = tasks(registry.backend(self._device.backend), self._seed)
+        yield from itertools.islice(stream, _FIRST_ROUND)
+        rng, store = random.Random(self._seed), self._selector.store()
+        while 0 < len((timings := store.timings(self._device.name).current()).rows) < _CHOOSE_UNTIL:
+            count = max(_FIRST_ROUND, len(timings.rows) // 2)
+            fresh = (task for task in stream if task.problem not in timings.rows)
+            offered = [*itertools.islice(fresh, _OFFERED * count), *self._near_workload(count, rng)]
+            yield from self._choose(timings, [t for t in offered if t.problem not in timings.rows], count)
+        yield from stream
+
+    def _near_workload(self, count: int, rng: random.Random) -> Iterator[Task]:
+        """Its layers at other sizes, in proportion to their share of its arithmetic."""
+        problems = [problem for problem in self._calls if problem.flops]
+        shares = [float(self._calls[problem] * problem.flops) for problem in problems]
+        limit = registry.backend(self._device.backend).profile_max_flops
+        for problem in rng.choices(problems, shares, k=2 * count) if problems else ():
+            with contextlib.suppress(ProblemError):
+                if (near := neighbour(problem, problem, rng)).flops <= limit:
+                    yield Task(near)
+
+    def _choose(self, timings: Timings, offered: list[Task], count: int) -> list[Task]:
+        from .learner import most_informative  # The first round need not wait for scikit-learn.
+
+        turns: list[tuple[float, Task]] = []
+        for op, data in datasets(timings).items():
+            its = list({task.problem: task for task in offered if task.problem.op == op}.values())
+            if share := count * len(its) // len(offered):
+                shapes = describe(self._device, op, data.kernels, *zip(*its, strict=True))
+                cost = _SETUP_MS + np.nan_to_num(np.fmin.reduce(shapes.estimates, axis=1))
+                rows = most_informative(data, shapes, share, weights=cost**-0.5)
+                turns += [(rank / share, its[row]) for rank, row in enumerate(rows)]
+        return [task for _, task in sorted(turns, key=lambda turn: turn[0])] or offered[:count]
+
+    def shortlist(self, problem: Problem, kernels: list[Kernel[Any]]) -> list[Kernel[Any]]:
+        """Leaves out what the model in force gives no chance. Vendors and an exact kernel stay."""
+        if not self._model or not (ranker := self._model.rankers.get(problem.op)):
+            return kernels
+        row = feature_row(problem, self._model.device.threads)
+        if not ranker.covers(row) or self._model.device.isa != self._device.isa:
+            return kernels
+        predicted = dict(zip(ranker.names, ranker.predict(row), strict=True))
+        chance = {k: predicted[k.name] if ranker.kernels.get(k.name) == k.version else 1 for k in kernels}
+        exact = [k for k in kernels if k.exact and not DEFAULT.exclusion(k, problem, self._device)]
+        kept = {*kernels[:2], max(exact, key=chance.__getitem__, default=None)}
+        return [k for k in kernels if k in kept or k.family == "vendor" or chance[k] >= _NO_CHANCE]

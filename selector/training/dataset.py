@@ -76,6 +76,12 @@ class Dataset(Shapes):
     digests: Array
     """Each changes when anything about its problem's timings does."""
 
+    def reliability(self) -> Array:
+        """A weight for each problem, which falls from 1 as its timings get noisier."""
+        known = np.isfinite(self.noise)
+        noise = np.where(known, self.noise, 0).sum(1) / np.maximum(known.sum(1), 1)
+        return np.asarray(1 / (1 + (noise / 0.08) ** 2))
+
     def untimed(self) -> Shapes:
         return Shapes(*(getattr(self, field.name) for field in dataclasses.fields(Shapes)))
 

@@ -31,7 +31,7 @@ def pool_around(data: Shapes, others: Sequence[Shapes], size: int, seed: int = 0
             if data.device.backend and rng.random() < _ARBITRARY:
                 problem, group = _arbitrary(data, rng), ""
             elif draw < 0.8:
-                problem = _neighbour(problem, rng.choice(timed)[0], rng)
+                problem = neighbour(problem, rng.choice(timed)[0], rng)
             pool.setdefault(problem, group or layer_of(problem))
     return describe(data.device, data.op, data.kernels, list(pool), pool.values())
 
@@ -72,7 +72,7 @@ def _arbitrary(data: Shapes, rng: random.Random) -> Problem:
     )
 
 
-def _neighbour(problem: Problem, other: Problem, rng: random.Random) -> Problem:
+def neighbour(problem: Problem, other: Problem, rng: random.Random) -> Problem:
     """Some sizes are rescaled, and some traits are those of `other`."""
 
     def changes() -> bool:

@@ -32,7 +32,7 @@ def fit_ranker(data: Dataset, pool: Shapes | None = None, sources: Sequence[Sour
     It learns from `data`, and from a teacher's labels for `pool`. Its confidence is left flat.
     """
     features, applies, scores = data.features, data.applies, data.scores
-    weights = np.ones(len(data))
+    weights = data.reliability()
     if pool is not None:
         teacher = teacher_for(data, sources)
         scores = np.where(np.isnan(scores), teacher.scores(data), scores)

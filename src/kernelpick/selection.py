@@ -93,6 +93,7 @@ def tune(
     """
     from .selector import tuning
     from .selector.profiling.profiler import profile
+    from .selector.training.curriculum import Curriculum
     from .selector.training.promotion import retrain
 
     listed = _checked("tune", problems)
@@ -100,7 +101,8 @@ def tune(
     calls = Counter(counts if isinstance(counts, Mapping) else listed)
     selector, seconds = default_selector(), tuning.profiling_share(budget)
     where, store = tuning.local_device(selector, device), selector.store()
-    profile(store, where, tuning.agenda(selector, store, where, calls, suites=True), seconds)
+    curriculum = Curriculum(selector, where, calls)
+    profile(store, where, curriculum.everything(), seconds, shortlist=curriculum.shortlist)
     outcome = retrain(store, where.name)
     selector.reload(where)
     return outcome.model.card

@@ -2,8 +2,10 @@
 
 import typer
 
+from ..selector import shipped
 from ..selector.dispatch import Selector
 from ..selector.figures import shown
+from ..selector.tables import replacing
 from ._shared import AsJson, DeviceName, print_json, print_outcome, print_table, timed_device
 
 app = typer.Typer()
@@ -48,3 +50,31 @@ def evaluate(device: DeviceName = None, as_json: AsJson = False) -> None:
     typer.echo(f"Percent of the oracle on {tested:,} held-out problems of {name}")
     rows = [[method, *(shown(f, key) or "-" for key in _COMPARED)] for method, f in results.items()]
     print_table(["selector", *_COMPARED.values()], rows, range(1, len(_COMPARED) + 1))
+
+
+@app.command()
+def report(
+    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path(
+        "kernelpick-report.html"
+    ),
+    device: DeviceName = None,
+) -> None:
+    """Write one self-contained HTML page on the model in force and the timings behind it."""
+    from ..selector.report.page import render
+    from ..selector.training.baselines import learning_curve
+    from ..selector.training.promotion import stored_courses
+    from ..selector.training.trainer import courses
+    from ..selector.training.trainer import train as train_model
+
+    selector = Selector()
+    where = timed_device(selector, device)
+    model = selector.model(where)
+    with replacing(output) as file:
+        if model and not selector.state(where).timings and (timings := shipped.timings(model)):
+            plan = courses(timings)
+        else:
+            plan = stored_courses(selector.store(), where.name, use_prior=False)
+            if not model or model.device.name != where.name:
+                model = train_model(plan)
+        file.write(render(model, [course.data for course in plan], learning_curve(plan)))
+    typer.echo(f"Wrote {output}")

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -93,13 +93,15 @@ def _profile(
     ray: str | None,
     suites: bool,
 ) -> list[Device]:
-    from ..selector import tuning
-    from ..selector.profiling import profiler
+    from ..selector.profiling.profiler import profile
+    from ..selector.training.curriculum import Curriculum
+    from ..selector.tuning import local_device
 
     store = selector.store()
 
-    def agenda(where: Device) -> Iterator["Task"]:
-        return iter(tuning.agenda(selector, store, where, calls, suites, seed))
+    def agenda(where: Device) -> Iterable["Task"]:
+        curriculum = Curriculum(selector, where, calls, seed)
+        return curriculum.everything() if suites else curriculum.workload()
 
     if ray:
         from ..selector.profiling.cluster import profile_on_cluster
@@ -107,9 +109,10 @@ def _profile(
         with _progress_bar("the cluster", seconds) as report:
             results = profile_on_cluster(ray, store, device or "cpu", agenda, seconds, report)
     else:
-        here = tuning.local_device(selector, device)
+        here = local_device(selector, device)
+        shortlist = Curriculum(selector, here, calls).shortlist
         with _progress_bar(here.name, seconds) as report:
-            results = {here: profiler.profile(store, here, agenda(here), seconds, report)}
+            results = {here: profile(store, here, agenda(here), seconds, report, shortlist=shortlist)}
     for where, progress in results.items():
         _print_progress(where, progress)
     return list(results)

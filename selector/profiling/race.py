@@ -1,0 +1,51 @@
+"""Decides which kernels to time again, and turns their repeats into times.
+
+Repeats come in rounds, one for each kernel that is still in the race. A shared machine's speed
+drifts by more than good kernels differ, so a repeat counts relative to the others of its round.
+"""
+
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from statistics import median, median_low
+from typing import TypeVar
+
+K = TypeVar("K", bound=Hashable)
+
+Repeats = Mapping[int, float]
+"""Milliseconds by round."""
+
+# A kernel sits a round out while it takes this many times as long as the leader.
+FIRST_MARGIN = 2.5
+_MARGINS = (FIRST_MARGIN, 1.6, 1.3, 1.2, 1.15, 1.15, 1.12, 1.12, *[1.08] * 12)
+# A race ends once it has had this many rounds after the first, and taken this many milliseconds.
+_ENOUGH = ((3, 600.0), (6, 60.0))
+
+
+def standings(repeats: Mapping[K, Repeats]) -> dict[K, float]:
+    """Tukey's median polish of the logarithms. Ties go to the lower: noise only ever adds time."""
+    logs = {
+        kernel: {turn: math.log(max(ms, 1e-9)) for turn, ms in its.items()}
+        for kernel, its in repeats.items()
+    }
+    levels = {kernel: min(its.values()) for kernel, its in logs.items()}
+    for _ in range(2 if levels else 0):
+        offsets: dict[int, list[float]] = {}
+        for kernel, its in logs.items():
+            for turn, log in its.items():
+                offsets.setdefault(turn, []).append(log - levels[kernel])
+        drift = {turn: median(values) for turn, values in offsets.items()}
+        usual = median_low(drift.values())
+        levels = {
+            kernel: usual + median_low([log - drift[turn] for turn, log in its.items()])
+            for kernel, its in logs.items()
+        }
+    return {kernel: math.exp(level) for kernel, level in levels.items()}
+
+
+def rounds(repeats: Mapping[K, Repeats]) -> Iterator[tuple[int, float]]:
+    """Each round after the first, and its margin. `repeats` grows meanwhile."""
+    for turn, margin in enumerate(_MARGINS, 1):
+        yield turn, margin
+        spent = sum(ms for its in repeats.values() for at, ms in its.items() if at)
+        if any(turn >= count and spent >= ms for count, ms in _ENOUGH):
+            return
