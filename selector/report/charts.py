@@ -29,7 +29,9 @@ class Axis:
     logarithmic: bool = False
 
     @classmethod
-    def linear(cls, title: str, values: Iterable[float], words: Callable[[float], str] = percent) -> "Axis":
+    def linear(
+        cls, title: str, values: Iterable[float], words: Callable[[float], str] = percent
+    ) -> "Axis":
         low, high = min(values := list(values)), max(values)
         rough = max(high - low, 0.004) / 4
         power = 10 ** math.floor(math.log10(rough))
@@ -64,7 +66,9 @@ def _text(x: float, y: float, text: str, kind: str = "") -> str:
     return f'<text x="{x}" y="{y}" class="{kind}">{escape(text)}</text>'
 
 
-def _frame(x_title: str, x_labels: Iterable[tuple[float, str]], y: Axis, marks: Iterable[str]) -> str:
+def _frame(
+    x_title: str, x_labels: Iterable[tuple[float, str]], y: Axis, marks: Iterable[str]
+) -> str:
     parts = [_text(_x(share), _BOTTOM + 16, label) for share, label in x_labels]
     for tick in y.ticks:
         at = _y(y.share(tick))
@@ -90,7 +94,9 @@ def bars(x_title: str, y_title: str, heights: dict[str, float]) -> str:
     return _frame(x_title, labels, y, marks)
 
 
-def points(x: Axis, y: Axis, dots: Sequence[tuple[float, float, int, str]], joined: bool = False) -> str:
+def points(
+    x: Axis, y: Axis, dots: Sequence[tuple[float, float, int, str]], joined: bool = False
+) -> str:
     """A dot is its two values, the number of its colour and its tooltip."""
     places = [(_x(x.share(across)), _y(y.share(up))) for across, up, _, _ in dots]
     marks = []

@@ -37,7 +37,11 @@ def render(model: Model, datasets: Sequence[Dataset], curve: Sequence[tuple[int,
         "best_single_score": "the best single kernel",
         "vendor_speedup": "over the vendor library",
     }
-    figures = [f"<div><b>{shown(card, key)}</b>{text}</div>" for key, text in headline.items() if shown(card, key)]
+    figures = [
+        f"<div><b>{shown(card, key)}</b>{text}</div>"
+        for key, text in headline.items()
+        if shown(card, key)
+    ]
     style = resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")
     return f"""<!doctype html>
 <html lang="en">
@@ -58,7 +62,9 @@ of the chosen one, on networks or layers that the model had not seen.</p>
 
 
 def _section(title: str, note: str, body: str = "", kind: str = "") -> str:
-    return f'\n<section class="{kind}"><h2>{escape(title)}</h2><p>{escape(note)}</p>{body}</section>'
+    return (
+        f'\n<section class="{kind}"><h2>{escape(title)}</h2><p>{escape(note)}</p>{body}</section>'
+    )
 
 
 def _table(header: Iterable[str], rows: Iterable[Iterable[str]], kind: str = "") -> str:
@@ -71,7 +77,9 @@ def _table(header: Iterable[str], rows: Iterable[Iterable[str]], kind: str = "")
 
 def _histogram(values: Array, x_title: str, y_title: str) -> str:
     counts = np.bincount(np.searchsorted(list(_BINS.values()), values), minlength=len(_BINS) + 1)
-    return charts.bars(x_title, y_title, dict(zip([*_BINS, "more"], counts / len(values), strict=True)))
+    return charts.bars(
+        x_title, y_title, dict(zip([*_BINS, "more"], counts / len(values), strict=True))
+    )
 
 
 def _card(model: Model) -> str:
@@ -82,7 +90,9 @@ def _card(model: Model) -> str:
     note = f"The best single kernel is {card['best_single_kernel']}."
     if card["started_from"]:
         note += f" Training started from what is known of {', '.join(card['started_from'])}."
-    return _section("Report card", note, _table(["", *columns], card_rows(list(columns.values())), "figures"))
+    return _section(
+        "Report card", note, _table(["", *columns], card_rows(list(columns.values())), "figures")
+    )
 
 
 def _losses(model: Model) -> str:
@@ -107,7 +117,9 @@ def _noise(model: Model, datasets: Sequence[Dataset]) -> str:
     """Of the winners, since the others leave the race after few repeats."""
     noise = np.concatenate([data.noise[np.arange(len(data)), _winning(data)] for data in datasets])
     if not len(noise := noise[np.isfinite(noise)]):
-        return _section("Timing noise", "These timings record no spread, so their noise is unknown.")
+        return _section(
+            "Timing noise", "These timings record no spread, so their noise is unknown."
+        )
     note = f"The median error of a winner's time is {np.median(noise):.1%}."
     if ceiling := shown(model.card, "noise_ceiling"):
         note += f" Against such timings, knowing the true times would score about {ceiling}."
@@ -126,22 +138,40 @@ def _winners(data: Dataset) -> str:
     if len(wins) > _COLOURS:
         wins[_COLOURS - 1 :] = [("others", sum(count for _, count in wins[_COLOURS - 1 :]))]
     colours = {kind: index for index, (kind, _) in enumerate(wins)}
-    m, n, k = (data.features[:, NAMES[data.op].index(f)].astype(float) for f in ("rows", "columns", "depth"))
+    m, n, k = (
+        data.features[:, NAMES[data.op].index(f)].astype(float)
+        for f in ("rows", "columns", "depth")
+    )
     across, up = (m, n * k) if data.op == "conv2d" else (m * n, k)
     dots = [
-        (across[row], up[row], colours.get(kinds[row], _COLOURS - 1), f"{label(data.problems[row])}: {names[row]}")
+        (
+            across[row],
+            up[row],
+            colours.get(kinds[row], _COLOURS - 1),
+            f"{label(data.problems[row])}: {names[row]}",
+        )
         for row in np.random.default_rng(0).permutation(len(data))[:_MOST_DOTS]
     ]
     x_title, y_title = _SHAPE[data.op]
     chart = charts.points(Axis.powers(x_title, across), Axis.powers(y_title, up), dots)
-    legend = "".join(f'<li class="c{colours[kind]}">{escape(kind)} {count / len(data):.0%}</li>' for kind, count in wins)
+    legend = "".join(
+        f'<li class="c{colours[kind]}">{escape(kind)} {count / len(data):.0%}</li>'
+        for kind, count in wins
+    )
     note = f"The fastest kernel on {len(dots):,} problems. Point at one to name it."
-    return _section(f"Winners over shape: {data.op}", note, f'{chart}<ul class="legend">{legend}</ul>')
+    return _section(
+        f"Winners over shape: {data.op}", note, f'{chart}<ul class="legend">{legend}</ul>'
+    )
 
 
 def _worst(model: Model) -> str:
     rows = [
-        (label(problem_from_dict(pick["problem"])), pick["picked"], pick["best"], f"{pick['score']:.0%}")
+        (
+            label(problem_from_dict(pick["problem"])),
+            pick["picked"],
+            pick["best"],
+            f"{pick['score']:.0%}",
+        )
         for pick in model.card["worst_picks"]
     ]
     note = "On held-out problems. A pick that has no timing, or that failed, scores 0."

@@ -75,7 +75,7 @@ def _problem(key: str) -> Conv2d:
 
 def _timings(entries: str) -> Iterator[Timing]:
     """An older file gives only the best solver of each algorithm, so that is the kernel there."""
-    for entry in filter(str.strip, entries.split(";")):
+    for entry in entries.strip("; ").split(";"):
         name, _, rest = entry.strip().partition(":")
         values = rest.split(",")
         if name.startswith(_ALGORITHM):

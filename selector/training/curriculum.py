@@ -60,7 +60,9 @@ class Curriculum:
             count = max(_FIRST_ROUND, len(timings.rows) // 2)
             fresh = (task for task in stream if task.problem not in timings.rows)
             offered = [*itertools.islice(fresh, _OFFERED * count), *self._near_workload(count, rng)]
-            yield from self._choose(timings, [t for t in offered if t.problem not in timings.rows], count)
+            yield from self._choose(
+                timings, [t for t in offered if t.problem not in timings.rows], count
+            )
         yield from stream
 
     def _near_workload(self, count: int, rng: random.Random) -> Iterator[Task]:
@@ -94,7 +96,9 @@ class Curriculum:
         if not ranker.covers(row) or self._model.device.isa != self._device.isa:
             return kernels
         predicted = dict(zip(ranker.names, ranker.predict(row), strict=True))
-        chance = {k: predicted[k.name] if ranker.kernels.get(k.name) == k.version else 1 for k in kernels}
+        chance = {
+            k: predicted[k.name] if ranker.kernels.get(k.name) == k.version else 1 for k in kernels
+        }
         exact = [k for k in kernels if k.exact and not DEFAULT.exclusion(k, problem, self._device)]
         kept = {*kernels[:2], max(exact, key=chance.__getitem__, default=None)}
         return [k for k in kernels if k in kept or k.family == "vendor" or chance[k] >= _NO_CHANCE]

@@ -114,7 +114,9 @@ class _Corrector:
         weights = np.broadcast_to(data.reliability()[:, None], timed.shape)[timed]
         rounds = int(np.clip(60 + 2 * np.sqrt(len(self._errors)), 100, 500))
         settings = {"max_depth": 7, "eta": 0.05, "colsample_bytree": 0.5, "subsample": 0.8}
-        self._booster = boost(self._pairs, self._errors, rounds, weights, min_child_weight=4, **settings)
+        self._booster = boost(
+            self._pairs, self._errors, rounds, weights, min_child_weight=4, **settings
+        )
 
     def _features(self, shapes: Shapes, pairs: Array) -> tuple[Array, Array]:
         rows, columns = np.nonzero(pairs)

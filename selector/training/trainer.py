@@ -24,6 +24,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 PRIOR_BELOW = 1200  # With more problems than this, a device has outgrown another's model.
+_POOL_SIZES = (4000, 30_000)
 
 
 def in_parallel(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
@@ -47,7 +48,7 @@ class Course:
         self._prior = prior if prior and data.op in prior.rankers else None
         self._pool: Shapes | None = None
         if self._taught:
-            size = int(np.clip(20 * len(data), 4000, 30_000))
+            size = int(np.clip(20 * len(data), *_POOL_SIZES))
             self._pool = pool_around(data, self._others, size)
 
     @property

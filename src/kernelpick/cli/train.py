@@ -1,5 +1,8 @@
 """`kernelpick train`, `evaluate` and `report`."""
 
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
 from ..selector import shipped
@@ -10,6 +13,7 @@ from ._shared import AsJson, DeviceName, print_json, print_outcome, print_table,
 
 app = typer.Typer()
 
+_REPORT = Path("kernelpick-report.html")
 _COMPARED = {
     "mean": "mean",
     "p10": "10th percentile",
@@ -54,9 +58,7 @@ def evaluate(device: DeviceName = None, as_json: AsJson = False) -> None:
 
 @app.command()
 def report(
-    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path(
-        "kernelpick-report.html"
-    ),
+    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = _REPORT,
     device: DeviceName = None,
 ) -> None:
     """Write one self-contained HTML page on the model in force and the timings behind it."""

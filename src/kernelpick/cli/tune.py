@@ -112,7 +112,9 @@ def _profile(
         here = local_device(selector, device)
         shortlist = Curriculum(selector, here, calls).shortlist
         with _progress_bar(here.name, seconds) as report:
-            results = {here: profile(store, here, agenda(here), seconds, report, shortlist=shortlist)}
+            results = {
+                here: profile(store, here, agenda(here), seconds, report, shortlist=shortlist)
+            }
     for where, progress in results.items():
         _print_progress(where, progress)
     return list(results)
