@@ -163,6 +163,7 @@ def _model(document: Any) -> Model:
     _require(sys.byteorder == "little", "this processor is big-endian")
     device = Device.from_dict(document["device"])
     check_name("device", device.name)
+    _require(device.threads < 2**31, "its device has too many threads")
     if device.backend:
         registry.backend(device.backend).check(device)
     rankers = {op: _ranker(op, ranker) for op, ranker in document["rankers"].items()}

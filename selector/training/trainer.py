@@ -57,13 +57,13 @@ class Course:
 
     def sources(self, held_out: Dataset | None = None) -> list[Source]:
         """Without the held-out layers, on any device whose timings are at hand."""
-        others = [_without(other, held_out) for other in self._others]
+        others = [without(other, held_out) for other in self._others]
         sources = [Source.from_timings(other) for other in others if len(other)]
         return sources + ([Source.from_model(self._prior, self.data.op)] if self._prior else [])
 
     def fit(self, train: Array | slice = slice(None), test: Array | None = None) -> Ranker:
         held_out = None if test is None else self.data[test]
-        pool = None if self._pool is None else _without(self._pool, held_out)
+        pool = None if self._pool is None else without(self._pool, held_out)
         return fit_ranker(self.data[train], pool, self.sources(held_out))
 
     def test(self, train: Array, test: Array) -> tuple[Picks, Ranker]:
@@ -74,7 +74,7 @@ class Course:
 S = TypeVar("S", bound=Shapes)
 
 
-def _without(shapes: S, held_out: Dataset | None) -> S:
+def without(shapes: S, held_out: Dataset | None) -> S:
     if held_out is None:
         return shapes
     names = {*held_out.groups, *map(layer_of, held_out.problems)}

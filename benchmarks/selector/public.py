@@ -1,0 +1,53 @@
+"""The public GPU timings, and the rule by which picks are scored on them."""
+
+import argparse
+import functools
+from pathlib import Path
+
+import numpy as np
+
+from kernelpick.selector.dispatch import Selector
+from kernelpick.selector.model import Model, Ranker
+from kernelpick.selector.store.files import read_timing_files
+from kernelpick.selector.store.records import Timings, times_of
+from kernelpick.selector.training.dataset import Dataset, datasets
+
+SPLIT = ("mi300x", "gfx1030")  # These have a test file.
+AMD = (*SPLIT, "mi100", "gfx900")
+CUDNN = ("cudnn-v100", "cudnn-titan-xp", "cudnn-k80")
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    arguments = argparse.ArgumentParser(description=description)
+    arguments.add_argument("folder", type=Path, help="holds mi300x-train.csv.gz and the others")
+    return arguments
+
+
+@functools.cache
+def timings(folder: Path, name: str) -> Timings:
+    return read_timing_files([folder / f"{name}.csv.gz"]).collected()[0]
+
+
+@functools.cache
+def dataset(folder: Path, name: str) -> Dataset:
+    return datasets(timings(folder, name))["conv2d"]
+
+
+def scores(ranker: Ranker, test: Timings) -> tuple[float, float]:
+    """The mean of the best time over the pick's, and the same after timing the top two.
+
+    The picks come from a select, which is not told what `test` lists. An unlisted one scores 0.
+    """
+    selector, pairs = Selector.from_model(Model(test.device, {"conv2d": ranker}, {})), []
+    for problem, rows in test.rows.items():
+        choice, times = selector.select(problem, test.device), times_of(rows)
+        names = choice.kernel, choice.alternatives[0].kernel
+        first, second = (min(times.values()) / times.get(name, np.inf) for name in names)
+        pairs.append((first, max(first, second)))
+    first, both = np.mean(pairs, axis=0)
+    return float(first), float(both)
+
+
+def check(title: str, score: float, target: float) -> bool:
+    print(f"{title}: {score:.2%}; target {target:.1%}: {'met' if score >= target else 'MISSED'}")
+    return score >= target
