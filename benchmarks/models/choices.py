@@ -53,7 +53,7 @@ def in_model(model: nn.Module, run: Callable[[], object], problems: list[Problem
 
         torch.autograd.graph.increment_version(model.parameters())  # So every layer is replanned.
         with mock.patch.object(_choosing, "choose", forced):
-            run()
+            run(), run()
         once = time_steps(run, Step.__call__)
         thrice = time_steps(run, lambda step, *operands: [step(*operands) for _ in range(3)][-1])
         looped = {step: (thrice[step] - ms) / 2 for step, ms in once.items()}

@@ -33,7 +33,9 @@ def check():
 
     def same(fast, model, *inputs, tolerance=1e-4):
         with torch.no_grad():
-            got, wanted = (tree_leaves(f(*(x.clone() for x in inputs))) for f in (fast, model))
+            with torch.random.fork_rng():
+                got = tree_leaves(fast(*(x.clone() for x in inputs)))
+            wanted = tree_leaves(model(*(x.clone() for x in inputs)))
         for ours, theirs in zip(got, wanted, strict=True):
             scale = float(theirs.abs().max()) if theirs.numel() else 0
             torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * scale)

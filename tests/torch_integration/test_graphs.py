@@ -28,6 +28,7 @@ class Net(nn.Module):
         self.line, self.line_norm = nn.Conv1d(8, 8, 4, padding="same"), norm(8, nn.BatchNorm1d)
         self.linear = nn.Linear(8, 8)
         self.normed = nn.utils.parametrizations.weight_norm(nn.Conv2d(8, 8, 3, 2, groups=4))
+        self.spectral = nn.utils.parametrizations.spectral_norm(nn.Conv2d(8, 8, 1))
         self.attention = nn.MultiheadAttention(8, 2, batch_first=True)
         self.encoder = nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True)
 
@@ -115,6 +116,9 @@ CASES = {
         ["Convolution norm residual", "Convolution"],
     ),
     "computed weight": (lambda m, x: m.normed(x), ["Convolution"]),
+    "spectral norm": (lambda m, x: m.spectral(x), ["Convolution"]),
+    "group norm": (lambda m, x: F.group_norm(m.a(x) + 50, 2), ["Convolution"]),
+    "noise": (lambda m, x: (y := m.a(x)) + torch.randn_like(y), ["Convolution"]),
     "weight from the input": (lambda m, x: F.conv2d(m.a(x), x[:, :, :2, :2]), ["Convolution"]),
     "unbatched": (lambda m, x: m.a(x[0]), []),
     "linear": (
@@ -130,6 +134,12 @@ CASES = {
         lambda m, x: torch.matmul((x @ x.mT).softmax(-1), m.a(x)[:1]),
         ["Product", "Convolution", "Product"],
     ),
+    "a stack by one matrix": (lambda m, x: x @ x[0, 0].T, ["Product"]),
+    "einsum": (
+        lambda m, x: torch.einsum("bciw, cbjw -> bcji", x, x.transpose(0, 1).cos()).view(-1),
+        ["Product"],
+    ),
+    "other einsums": (lambda m, x: torch.einsum("bchw,bdhw->bcd", x, x), []),
     "attention": (
         lambda m, x: m.attention(t := tokens(x), t, t)[0],
         ["Linear", "Attention", "Linear"],
@@ -192,19 +202,36 @@ def test_other_dtypes(dtype, tolerance, check, steps):
     assert {step.task.plan.problem.dtype for step in steps} == {str(dtype).removeprefix("torch.")}
 
 
-@pytest.mark.parametrize(("scale", "causal"), [(None, False), (0.7, False), (None, True)])
-def test_attention(scale, causal, check, steps):
+@pytest.mark.parametrize("options", [{}, {"scale": 0.7}, {"is_causal": True}, {"enable_gqa": True}])
+def test_attention(options, check, steps):
     def attend(m, x):
         q, k, v = x.permute(2, 0, 3, 1, 4)
-        options = {"scale": scale, "is_causal": causal}
-        y = F.scaled_dot_product_attention(q, k[:, :, 9:], v[:, :, 9:], **options)
+        heads = 2 if "enable_gqa" in options else 4
+        y = F.scaled_dot_product_attention(q, k[:, :heads, 9:], v[:, :heads, 9:], **options)
         return y.transpose(1, 2).view(x.shape[0], -1)
 
     model, x = Net(attend).eval(), torch.randn(2, 150, 3, 4, 16)
     fast = optimize(model, x)
-    assert [bool(step.task) for step in steps] == ([] if causal else [True])
+    assert [bool(step.task) for step in steps] == [True] * (options.keys() <= {"scale"})
     for tokens in (150, 12, 171):
         check(fast, model, torch.randn(3, tokens, 3, 4, 16))
+
+
+def test_attention_over_an_image_can_be_viewed(check):
+    def attend(m, x):
+        q = m.a(x).view(x.shape[0], 2, 4, -1).mT
+        return F.scaled_dot_product_attention(q, q, q).view(-1)
+
+    model, x = Net(attend).eval(), torch.randn(2, 8, 6, 6)
+    check(optimize(model, x), model, x)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", CASES)
+def test_graph_on_a_gpu(name, check):
+    model, x = Net(CASES[name][0]).eval().cuda(), torch.randn(2, 8, 10, 12).cuda()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        check(optimize(model, x), model, x)
 
 
 def test_a_channels_last_caller_gets_channels_last(check):

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.autograd import forward_ad
 
 from kernelpick.kernels import registry
 from kernelpick.kernels.errors import KernelpickWarning, OperandError
@@ -65,10 +66,22 @@ def test_every_way_of_changing_weights_is_followed(wrap, x, check):
         lambda: model.__setitem__(4, nn.Conv2d(16, 4, 1).eval()),
         lambda: model.train()(x) is model.eval(),
     ]
-    for change in changes:
-        check(fast, model, x)
+    for change in (lambda: None, *changes):
         change()
+        check(fast, model, x)
+        check(fast, model, x)
+
+
+def test_weights_that_change_before_every_call_are_not_transformed(x, check, steps):
+    model = network()
+    fast = optimize(model, x)
+    steps.clear()
+    for _ in range(3):
+        model.load_state_dict(network().state_dict())
+        check(fast, model, x)
+    assert not steps
     check(fast, model, x)
+    assert steps
 
 
 def test_weights_without_a_version_are_warned_of(x, check):
@@ -221,6 +234,46 @@ def test_late_gradients_see_the_same_input_and_random_numbers(x):
         torch.manual_seed(1)
         found.append(torch.autograd.grad(module(x.clone())["y"].sum(), model.weight))
     torch.testing.assert_close(*found)
+
+
+def test_what_a_call_leaves_behind_has_its_gradients(x):
+    class Keeping(nn.Conv2d):
+        def forward(self, images):
+            self.features = super().forward(images)
+            return self.features.sum()
+
+    model = Keeping(3, 4, 1).eval()
+    [gradient] = torch.autograd.grad(optimize(model, x)(x), model.features)
+    assert gradient.eq(1).all()
+
+
+def test_hooks_see_gradients_once(x):
+    model, seen = network(), []
+    fast = optimize(model, x)
+    with model[0].weight.register_hook(seen.append):
+        fast(x).sum().backward()
+    with model[3].register_forward_hook(lambda m, args, y: y.register_hook(seen.append) and None):
+        fast(x).sum().backward()
+    assert [gradient.shape for gradient in seen] == [(16, 3, 3, 3), (1, 16, 16, 16)]
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_function_transforms_go_to_pytorch(x):
+    def transformed(module):
+        with torch.no_grad(), forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(module(forward_ad.make_dual(x, x))).tangent
+        return tangent, torch.vmap(module)(x[None])
+
+    model = network()
+    torch.testing.assert_close(transformed(optimize(model, x)), transformed(model), atol=0, rtol=0)
+
+
+def test_a_model_that_cannot_be_traced_is_tried_once(x, check, monkeypatch):
+    monkeypatch.setattr("kernelpick.torch._compiler.fuse", None)
+    model = network()
+    with pytest.warns(KernelpickWarning, match="cannot trace the model"):
+        fast = optimize(model, x)
+    check(fast, model, x, tolerance=0)
 
 
 def test_the_example_leaves_no_trace(x):

@@ -19,10 +19,10 @@ _FRESH_NAMES = """
 """
 # Whether these copy depends on the operand's layout.
 _RESHAPING_NAMES = "contiguous flatten ravel reshape reshape_as to view view_as"
-# These see strides.
+# These see strides, or fill memory with random numbers in its order.
 _PRYING_NAMES = """
     as_strided as_strided_scatter data_ptr storage_offset stride sym_stride untyped_storage
-    view_as_complex _unsafe_view
+    view_as_complex _unsafe_view bernoulli_ exponential_ normal_ random_ uniform_
 """
 # These change the tensor itself, and with it the trace's record of what it was before.
 _RETYPING_NAMES = """
@@ -97,9 +97,7 @@ def _sources(node: Node) -> list[Node]:
 
 
 def _pries(node: Node) -> bool:
-    if not node.op.startswith("call") or "operation" in node.meta:
-        return False
     called = _calls.name(node)
     if called == "view":
         return any(isinstance(a, torch.dtype) for a in (*node.args, *node.kwargs.values()))
-    return not called or called in _PRYING
+    return _calls.is_opaque(node) or called in _PRYING

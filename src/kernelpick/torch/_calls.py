@@ -31,6 +31,11 @@ def name(node: Node) -> str:
     return getattr(target, "__name__", "").partition(".")[0] if known else ""
 
 
+def is_opaque(node: Node) -> bool:
+    """Whether it is a call that may do anything with its operands."""
+    return node.op.startswith("call") and not name(node) and "operation" not in node.meta
+
+
 def arguments(node: Node, names: str, **defaults: Any) -> dict[str, Any]:
     """The call's arguments by name. One that is left out has its default, or None."""
     keys = names.split()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,15 +16,21 @@ from ..kernels.constraints import DEFAULT, Constraints
 from ..kernels.fields import Fields
 from . import _calls
 from ._aliasing import RETYPING, Aliasing
+from ._attention import Attention
 from ._fusion import fuse
 from ._layers import Convolution, Upsampling
 from ._moves import Join, MaxPool
-from ._opening import open_attention
+from ._opening import open_calls
 from ._program import Operations, Program
 from ._steps import Site
 
 _SHARED = Operations()
+_BATCH_NORM = "input running_mean running_var weight bias training"
 _LAYERS_WITH_FLOATS = ("batch_norm", "layer_norm", "hardtanh", "dropout")
+# Random numbers are drawn in memory order, and channels-last statistics lose digits.
+_LAYOUT_BOUND = re.compile(
+    r"rand\w*_like|bernoulli|normal|poisson|gumbel_softmax|(native_)?group_norm"
+)
 
 
 def backend(
@@ -61,7 +68,7 @@ def compile_graph(
         return forward
     _fix_floats(graph)
     _drop_dropout(graph)
-    open_attention(graph)
+    open_calls(graph)
     transparent = Aliasing(graph).is_transparent()
     fuse(graph, constraints)
     if not any("operation" in node.meta for node in graph.nodes):
@@ -85,7 +92,7 @@ def _trains(node: Node) -> bool:
     if "functorch" in (getattr(node.target, "__module__", None) or "") or "dual_level" in called:
         return True
     if called == "batch_norm":
-        call = _calls.arguments(node, "input running_mean running_var weight bias training")
+        call = _calls.arguments(node, _BATCH_NORM)
         if call["training"] and call["running_mean"] is not None:
             return True
     if "dropout" in called and not _is_idle_dropout(node):
@@ -137,7 +144,10 @@ def _keep_layouts(graph: Graph, transparent: bool) -> None:
         recipe = node.meta.get("operation")
         if recipe and recipe.kind in (Convolution, Upsampling, Join, MaxPool):
             moved.add(node)
-        elif not recipe and moved.intersection(node.all_input_nodes):
+        elif not recipe and transparent and _is_layout_bound(node):
+            for operand in moved.intersection(node.all_input_nodes):
+                _restore(graph, operand, node)
+        elif (not recipe or recipe.kind is Attention) and moved.intersection(node.all_input_nodes):
             moved.add(node)
             if transparent and _calls.name(node) in ("view", "view_as"):
                 _view_to_reshape(node)
@@ -145,10 +155,17 @@ def _keep_layouts(graph: Graph, transparent: bool) -> None:
         bases = Aliasing(graph).bases
         for node in moved.intersection(graph.output_node().all_input_nodes):
             if not (_calls.mutates(node) and any(b.op == "placeholder" for b in bases[node])):
-                _restore(graph, node, lambda user: user.op == "output")
+                _restore(graph, node, graph.output_node())
     else:
         for node in [node for node in moved if "operation" in node.meta]:
-            _restore(graph, node, lambda user: "operation" not in user.meta, for_all=True)
+            if any("operation" not in user.meta for user in node.users):
+                _restore(graph, node)
+
+
+def _is_layout_bound(node: Node) -> bool:
+    if _calls.name(node) == "batch_norm":
+        return bool(_calls.arguments(node, _BATCH_NORM)["training"])
+    return bool(_LAYOUT_BOUND.fullmatch(_calls.name(node)))
 
 
 def _view_to_reshape(node: Node) -> None:
@@ -156,17 +173,16 @@ def _view_to_reshape(node: Node) -> None:
     node.args, node.kwargs = (*node.args, *node.kwargs.values()), {}
 
 
-def _restore(
-    graph: Graph, node: Node, needs: Callable[[Node], bool], for_all: bool = False
-) -> None:
+def _restore(graph: Graph, node: Node, user: Node | None = None) -> None:
+    """Gives one user of a value, or all, the layout that it has in PyTorch."""
     value = _calls.example(node)
     if not isinstance(value, Tensor) or value.layout != torch.strided or value.ndim < 2:
         return
-    if not any(map(needs, node.users)) or 0 in _calls.hints(value.stride()):
+    if 0 in _calls.hints(value.stride()):
         return
-    with graph.inserting_after(node):
+    with graph.inserting_before(user or node.next):
         restored = graph.call_function(_in_order, (node, _calls.memory_order(value)))
-    node.replace_all_uses_with(restored, lambda u: u is not restored and (for_all or needs(u)))
+    node.replace_all_uses_with(restored, lambda u: u is user if user else u is not restored)
 
 
 def _in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:

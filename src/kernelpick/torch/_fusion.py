@@ -10,7 +10,17 @@ from torch.nn import functional
 
 from ..kernels.constraints import Constraints
 from ._attention import Attention
-from ._calls import arguments, example, hints, is_dense, memory_order, mutates, name, per_axis
+from ._calls import (
+    arguments,
+    example,
+    hints,
+    is_dense,
+    is_opaque,
+    memory_order,
+    mutates,
+    name,
+    per_axis,
+)
 from ._layers import Convolution, Linear, Norm, Product, Upsampling
 from ._moves import Join, MaxPool
 from ._operations import Operation
@@ -175,10 +185,10 @@ class _Fuser:
         return self._by_weight(node, *node.args) or general
 
     def _attention(self, node: Node) -> Recipe | None:
-        call = arguments(node, "query key value attn_mask dropout_p is_causal scale")
+        call = arguments(node, "query key value attn_mask dropout_p is_causal scale enable_gqa")
         operands, result = [call["query"], call["key"], call["value"]], example(node)
         if (
-            any(call[option] for option in ("attn_mask", "dropout_p", "is_causal"))
+            any(call[option] for option in ("attn_mask", "dropout_p", "is_causal", "enable_gqa"))
             or isinstance(call["scale"], Node)
             or not all(is_dense(each) and example(each).ndim == 4 for each in operands)
             or (result.device.type, result.dtype) != ("cpu", torch.float32)
@@ -280,8 +290,7 @@ def _sole_user(node: Node) -> Node | None:
     [user] = node.users
     between = node.next
     while between is not user:
-        unknown = between.op.startswith("call") and not name(between)
-        if mutates(between) or (unknown and "operation" not in between.meta):
+        if mutates(between) or is_opaque(between):
             return None
         between = between.next
     return None if user.kwargs.get("out") is not None else user

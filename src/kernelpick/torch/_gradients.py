@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import get_device_states, set_device_states
 
@@ -24,6 +24,28 @@ def is_plain(values: Any) -> bool:
         if isinstance(leaf, Tensor)
         else isinstance(leaf, int | float | str | None)
         for leaf in pytree.tree_leaves(values)
+    )
+
+
+def state_of(model: nn.Module) -> list[object]:
+    """What a call could leave behind. While it is held, equal states mean that none did."""
+    values = [value for module in model.modules() for value in vars(module).values()]
+    values += model.buffers()
+    lengths = [len(value) for value in values if isinstance(value, list | dict)]
+    versions = [v._version for v in values if isinstance(v, Tensor) and not v.is_inference()]
+    return [[(id(value), value) for value in values], lengths, versions]
+
+
+def is_observed(model: nn.Module) -> bool:
+    """Whether it trains, or has hooks that could tell that its graph is built late."""
+    return any(
+        module.training
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or any(getattr(each, "_backward_hooks", None) for each in module._parameters.values())
+        for module in model.modules()
     )
 
 

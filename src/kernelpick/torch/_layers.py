@@ -263,16 +263,21 @@ class Product(Layer):
         (m, k), (depth, n) = a.shape[-2:], b.shape[-2:]
         if k != depth:
             return None
-        flags = (each.stride(-2) == 1 != each.stride(-1) for each in operands)
-        return _matmul(m, n, k, math.prod(_stack(a, b)), next(flags), next(flags), a.dtype)
+        trans_a, trans_b = (each.stride(-2) == 1 != each.stride(-1) for each in operands)
+        batch = math.prod(_stack(a, b))
+        if b.numel() == k * n and a.is_contiguous():  # A stack times one matrix is a tall product.
+            m, batch, trans_a = batch * m, 1, False
+        return _matmul(m, n, k, batch, trans_a, trans_b, a.dtype)
 
     def _result(self, problem: Any, *operands: Tensor) -> tuple[Shape, Shape]:
-        shape = (*_stack(*operands), problem.m, problem.n)
+        shape = (*_stack(*operands), operands[0].shape[-2], problem.n)
         return shape, dense_strides(shape, 1)
 
     def _arrange(self, problem: Any, *operands: Tensor) -> tuple[Tensor, Tensor | None]:
         a, b = operands
         stack = _stack(a, b)
+        if problem.m != a.shape[-2]:
+            a, b, stack = a.reshape(problem.m, problem.k), b.reshape(problem.k, problem.n), ()
         return _matrices(a, stack, problem.trans_a), _matrices(b, stack, problem.trans_b)
 
 

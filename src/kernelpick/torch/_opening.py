@@ -1,7 +1,8 @@
-"""Opens PyTorch's attention layers, each one call in a graph, to show the linear layers inside."""
+"""Opens attention layers and einsums, each one call in a graph, to show the products inside."""
 
 import inspect
 import operator
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,10 @@ from torch.fx.node import map_arg
 from torch.fx.proxy import GraphAppendingTracer
 from torch.nn import functional
 
-from ._calls import example, is_dense, name
+from ._calls import example, hints, is_dense, name
 
 _ATTENTION = inspect.signature(functional.multi_head_attention_forward)
+_TWO_TERMS = re.compile(r"([a-zA-Z]+),([a-zA-Z]+)->([a-zA-Z]+)")
 _RARE_OPTIONS = (
     "bias_k",
     "add_zero_attn",
@@ -24,15 +26,45 @@ _RARE_OPTIONS = (
 )
 
 
-def open_attention(graph: Graph) -> None:
+def open_calls(graph: Graph) -> None:
     for node in list(graph.nodes):
         if name(node) == "multi_head_attention_forward":
             _open_attention(node)
+        elif name(node) == "einsum" and len(node.args) == 3 and isinstance(node.args[0], str):
+            _open_einsum(node, *node.args)
         elif name(node) == "_transformer_encoder_layer_fwd" and not node.kwargs:
             *weights, mask, _mask_type = (*node.args, None, None)[:20]
             if mask is None and is_dense(node):
                 node.replace_all_uses_with(_inlined(node, _encoder_layer, weights))
                 graph.erase_node(node)
+
+
+def _open_einsum(node: Node, equation: str, a: Any, b: Any) -> None:
+    """If it is a stack of matrix products, with the axes in any order."""
+    terms = _TWO_TERMS.fullmatch(equation.replace(" ", ""))
+    if not terms or not (is_dense(a, node) and is_dense(b, node)):
+        return
+    left, right, result = terms.groups()
+    summed = [label for label in left if label not in result]
+    free = [label for label in result if (label in left) != (label in right)]
+    stack = [label for label in result if label not in free]
+    if len(summed) != 1 or len(free) != 2:
+        return
+    if free[0] in right:  # As PyTorch does, which decides the result's layout.
+        a, b, left, right = b, a, right, left
+    orders = [*stack, free[0], *summed], [*stack, *summed, free[1]]
+    if [sorted(order) for order in orders] != [sorted(left), sorted(right)]:
+        return
+    depths = example(a).shape[left.index(*summed)], example(b).shape[right.index(*summed)]
+    if 1 in hints(depths):  # An einsum broadcasts it.
+        return
+
+    def product(a: Any, b: Any) -> Any:
+        y = a.permute(*map(left.index, orders[0])) @ b.permute(*map(right.index, orders[1]))
+        return y.permute(*map((stack + free).index, result))
+
+    node.replace_all_uses_with(_inlined(node, product, [a, b]))
+    node.graph.erase_node(node)
 
 
 def _open_attention(node: Node) -> None:

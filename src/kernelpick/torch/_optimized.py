@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 from ..kernels.constraints import Constraints
 from ..kernels.errors import OperandError
-from ._gradients import Inputs, copied, differentiable, is_plain
+from ._gradients import Inputs, copied, differentiable, is_observed, is_plain, state_of
 from ._tracing import Tracer
 
 if TYPE_CHECKING:
@@ -43,7 +44,9 @@ def optimize(
     if not any(module.training for module in model.modules()):
         with inference(model):
             args, kwargs = copied(optimized._example)
-            optimized(*args, **kwargs)
+            before = state_of(model)
+            result = optimized(*args, **kwargs)
+            optimized._repeatable = is_plain(result) and state_of(model) == before
     return optimized
 
 
@@ -66,11 +69,23 @@ def inference(model: nn.Module) -> Iterator[None]:
                     buffer.copy_(before)
 
 
+def _is_transformed() -> bool:
+    """Whether a compiler, a tracer, `torch.func` or forward differentiation is following."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
 class Optimized(nn.Module):  # type: ignore[misc]
     """It has the model's own submodules, parameters and buffers, under the same names."""
 
     __wrapped__: nn.Module
     _example: Inputs
+    _repeatable = False
+    """Whether a call is known to give nothing but its result, so that it can be made twice."""
 
     def __init__(self, model: nn.Module, example: Inputs, constraints: Constraints) -> None:
         super().__init__()
@@ -83,7 +98,8 @@ class Optimized(nn.Module):  # type: ignore[misc]
         return getattr(vars(self)["__wrapped__"], name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Optimized, (self.__wrapped__, self._example, self._constraints)
+        arguments = self.__wrapped__, self._example, self._constraints
+        return Optimized, arguments, {"_repeatable": self._repeatable}
 
     def train(self, mode: bool = True) -> "Optimized":
         self.__wrapped__.train(mode)
@@ -98,12 +114,13 @@ class Optimized(nn.Module):  # type: ignore[misc]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         model = self.__wrapped__
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if _is_transformed():
             return model(*args, **kwargs)
         if not torch.is_grad_enabled():
             return self._infer(args, kwargs)
         if (
-            any(module.training for module in model.modules())
+            not self._repeatable
+            or is_observed(model)
             or torch._C._is_any_autocast_enabled()
             or not is_plain((args, kwargs))
         ):

@@ -76,8 +76,12 @@ class Program:
         weights = [inputs[index] for index in self._weights]
         model = tuple(map(id, weights))
         instance = self._instances.get(model)
-        if instance is None or instance.watch.changed(weights):
+        if instance is None:
             instance = self._instances[model] = self._instantiate(model, inputs, weights)
+        elif instance.watch.changed(weights):
+            # Transforming them costs more than a call, so it waits until they are used twice.
+            instance = self._instances[model] = self._instantiate(model, inputs, weights)
+            return self._forward([each.reference for each in instance.operations], *inputs)
         try:
             workspace = instance.idle.pop()
         except IndexError:

@@ -35,8 +35,8 @@ class Tracer:
 
         # Dynamo keeps its traces with the code object, and limits their number.
         scope = {"__name__": __name__, "__builtins__": __builtins__}
-        call = types.FunctionType(_call.__code__.replace(), scope)
-        self._compiled = torch.compile(call, backend=kernelpick, dynamic=True)
+        self._call = types.FunctionType(_call.__code__.replace(), scope)
+        self._compiled = torch.compile(self._call, backend=kernelpick, dynamic=True)
         # Dynamo misses hooks that come after the trace, unless it spends 3 µs on each module.
         self._hook_tables = [
             t for m in model.modules() for t in (m._forward_hooks, m._forward_pre_hooks)
@@ -63,6 +63,7 @@ class Tracer:
             if nnpack:
                 torch._C._set_nnpack_enabled(True)
         result = self._model(*args, **kwargs)  # A wrong input raises PyTorch's own error here.
-        message = f"cannot trace the model, so PyTorch ran it: {cause}"
+        self._compiled = torch._dynamo.run(self._call)  # It keeps its traces, and makes no more.
+        message = f"cannot trace the model, so PyTorch runs it: {cause}"
         warnings.warn(message, KernelpickWarning, stacklevel=2)
         return result

@@ -16,8 +16,10 @@ from ._aliasing import Aliasing
 
 # What models do to weights before they use them, as in weight normalisation.
 _FOLDED_NAMES = """
-    _weight_norm add cat chunk contiguous detach div flatten float getattr getitem mean mul permute
-    reshape rsqrt split sqrt squeeze sub t to transpose truediv unsqueeze view
+    _weight_norm abs add batch_norm cat chunk clone contiguous detach div dot expand expand_as
+    flatten flip float getattr getitem matmul mean mm mul mv neg norm normalize pad permute pow
+    repeat reshape reshape_as rsqrt split sqrt squeeze stack std sub sum t to transpose truediv
+    type_as unsqueeze var vdot view view_as
 """
 _FOLDED = frozenset(_FOLDED_NAMES.split())
 _SAMPLE_BYTES = 64
@@ -74,7 +76,9 @@ def evaluated(structure: Any, inputs: Sequence[Any]) -> Any:
 
 def find_weights(graph: Graph) -> dict[Node, Weight]:
     """Parameters and buffers that the graph does not write, and what it computes from them."""
-    weights, written = dict[Node, Weight](), Aliasing(graph).written
+    weights, aliasing = dict[Node, Weight](), Aliasing(graph)
+    lent = (each for node in graph.nodes if _calls.is_opaque(node) for each in node.all_input_nodes)
+    written = aliasing.written.union(*map(aliasing.bases.__getitem__, lent))
     for index, node in enumerate(n for n in graph.nodes if n.op == "placeholder"):
         static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
         if (static or isinstance(_calls.example(node), torch.nn.Parameter)) and node not in written:
