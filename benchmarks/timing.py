@@ -8,21 +8,26 @@ Call = Callable[[], object]
 
 # Each library's threads spin for a while after a call, and would take a core from the next.
 _SETTLE_S = 0.03
+_SELF_WARMING_MS = 50
 
 
 def race(calls: Mapping[str, Call], rounds: int = 5, burst_s: float = 0.04) -> dict[str, float]:
-    """Milliseconds a call: the median over interleaved rounds of each burst's median."""
+    """Milliseconds a call: the median of each contender's best burst, over interleaved rounds.
+
+    Other guests of the same host only ever add time, and do so for whole bursts.
+    """
     medians: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
             _wait_for_idle()
-            call()
+            if min(medians[name], default=0) < _SELF_WARMING_MS:
+                call()
             times, end = [], time.perf_counter() + burst_s
             while (start := time.perf_counter()) < end or not times:
                 call()
                 times.append(time.perf_counter() - start)
             medians[name].append(statistics.median(times) * 1e3)
-    return {name: statistics.median(values) for name, values in medians.items()}
+    return {name: min(values) for name, values in medians.items()}
 
 
 def _wait_for_idle() -> None:
@@ -35,8 +40,12 @@ def _wait_for_idle() -> None:
 
 def print_row(cells: Iterable[object]) -> None:
     """One row of a Markdown table."""
-    texts = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells)
+    texts = (_rounded(cell) if isinstance(cell, float) else str(cell) for cell in cells)
     print("| " + " | ".join(texts) + " |", flush=True)
+
+
+def _rounded(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
 
 
 def print_header(*titles: str) -> None:
