@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from ..kernels.constraints import Constraints
+from ..kernels.constraints import DEFAULT, Constraints
 from ..kernels.errors import KernelpickError
 from ..kernels.problems import problem_from_dict
 from . import metrics
@@ -30,9 +30,6 @@ class Answers:
         self._known: dict[bytes, Answer] = {}
         self.catalog = Catalog(settings, changed=self._forget)
         self.tally = Tally()
-
-    def __len__(self) -> int:
-        return len(self._known)
 
     def _forget(self) -> None:
         """Called from another thread. An answer in the making goes into the old dict."""
@@ -93,15 +90,17 @@ class Answers:
     def _answer(self, text: msgspec.Raw, question: Question, explain: bool = False) -> Answer:
         problem = problem_from_dict(decode(text, Any, "a problem"))  # type: ignore[arg-type]
         device, selector = self.catalog.entry(question.device)
+        limits = question.max_workspace, question.max_error, question.exact
         choice = selector.select(
             problem,
             device,
-            Constraints(question.max_workspace, question.max_error, question.exact),
+            DEFAULT if limits == (None, None, False) else Constraints(*limits),
             one_shot=question.one_shot,
             vendor=question.vendor,
             explain=explain,
         )
-        return Answer(device.name, problem, choice.source, msgspec.json.encode(choice.to_dict()))
+        fields = choice.to_dict(None if explain else question.max_alternatives)
+        return Answer(device.name, problem, choice.source, msgspec.json.encode(fields))
 
 
 def _remember(known: dict[bytes, Answer], key: bytes, answer: Answer) -> None:

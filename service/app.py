@@ -48,6 +48,6 @@ def create_app() -> FastAPI:
     app.state.service = state
     for routes in (select, protocol, data, operate):
         app.include_router(routes.router)
-    app.add_middleware(Gate, settings=settings, selects=select.SELECTS)
+    app.add_middleware(Gate, settings=settings, selects=select.handlers(state.answers, settings))
     app.openapi = functools.cache(lambda: openapi.document(app))  # type: ignore[method-assign]
     return app

@@ -1,9 +1,11 @@
 """Counts the problems that are asked about, in bounded memory."""
 
+import operator
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ..kernels.problems import Problem
 from ..selector.store.demand import add_demand
@@ -11,6 +13,8 @@ from ..selector.store.engine import Database
 
 CAPACITY = 8192
 _SAVED_AT_ONCE = 256
+
+K = TypeVar("K")
 
 
 @dataclass(eq=False, slots=True)
@@ -36,8 +40,7 @@ class Tally:
 
     def add(self, answers: Iterable[Answer]) -> None:
         self._recent.update(answers)
-        if len(self._recent) > CAPACITY:
-            self._recent = Counter(dict(self._recent.most_common(CAPACITY // 2)))
+        self._recent = _bounded(self._recent)
 
     def take(self) -> Counter[Answer]:
         """To be called on the event loop, for `save`."""
@@ -49,9 +52,15 @@ class Tally:
         with self._saving:
             for answer, count in recent.items():
                 self._unsaved[answer.device, answer.problem] += count
-            if len(self._unsaved) > CAPACITY:
-                self._unsaved = Counter(dict(self._unsaved.most_common(CAPACITY // 2)))
+            self._unsaved = _bounded(self._unsaved)
             if database and (largest := dict(self._unsaved.most_common(_SAVED_AT_ONCE))):
                 add_demand(database(), largest)
                 for key in largest:
                     del self._unsaved[key]
+
+
+def _bounded(counts: Counter[K]) -> Counter[K]:
+    """Of equal counts the later stay, as they have had less time to grow."""
+    if len(counts) <= CAPACITY:
+        return counts
+    return Counter(dict(sorted(counts.items(), key=operator.itemgetter(1))[-CAPACITY // 2 :]))

@@ -18,7 +18,8 @@ from .logs import event
 from .refusals import Refusal, Reply, reply_to
 from .settings import Settings, is_loopback
 
-Endpoint = Callable[[Request], Awaitable[Response]]
+Headers = Mapping[bytes, bytes]
+Select = Callable[[Headers, Receive], Awaitable[bytes]]
 
 # Probes and the page's own files hold no data, and their callers have no key.
 OPEN = {"/", "/page.css", "/page.js", "/openapi.json", "/v2/health/live", "/v2/health/ready"}
@@ -27,10 +28,10 @@ _READS = ("GET", "HEAD")
 
 class Gate:
     """A select key may read, and may POST to the `selects`. Those are also called directly:
-    routing and FastAPI's injection would cost more than the answer does.
+    FastAPI's routing, injection and response objects would cost more than the answer does.
     """
 
-    def __init__(self, app: ASGIApp, settings: Settings, selects: Mapping[str, Endpoint]) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, selects: Mapping[str, Select]) -> None:
         self._app, self._settings, self._selects = app, settings, selects
         self._may_write = {_digest(key.encode()): False for key in settings.select_key}
         self._may_write |= {_digest(key.encode()): True for key in settings.api_key}
@@ -46,12 +47,17 @@ class Gate:
             status = status or message["status"]
             return send(message)
 
-        method, path = scope["method"], scope["path"]
+        method, path, headers = scope["method"], scope["path"], dict(scope["headers"])
         select = self._selects.get(path) if method == "POST" else None
         try:
-            self._admit(scope, writes=not select and method not in _READS)
-            app = await select(Request(scope, receive)) if select else self._app
-            await app(scope, receive, noting)
+            self._admit(path, headers, writes=not select and method not in _READS)
+            if select:
+                body = await select(headers, receive)
+                head = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+                await noting({"type": "http.response.start", "status": 200, "headers": head})
+                await send({"type": "http.response.body", "body": body})
+            else:
+                await self._app(scope, receive, noting)
         except ClientDisconnect:
             status = 499
         except Exception as error:
@@ -73,14 +79,13 @@ class Gate:
             event("request", logging.INFO, method=method, path=path[:200], **timing, error=cause)
         return None
 
-    def _admit(self, scope: Scope, writes: bool) -> None:
-        headers = dict(scope["headers"])
+    def _admit(self, path: str, headers: Headers, writes: bool) -> None:
         if not self._may_write:
             # Any web page can make its visitor's browser call a service on loopback.
             origin = headers.get(b"origin")
             if origin and not self._settings.no_auth and not _is_local(origin):
                 raise Refusal(403, "a service without keys answers only pages on loopback")
-        elif writes or scope["path"] not in OPEN:
+        elif writes or path not in OPEN:
             scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
             key = token if scheme.lower() == b"bearer" else headers.get(b"x-api-key", b"")
             may_write = self._may_write.get(_digest(key.strip()))
@@ -94,23 +99,22 @@ def respond(reply: Reply) -> Response:
     return Response(reply.body, reply.status, dict(reply.headers))
 
 
-async def read_body(request: Request, most: int, timeout_s: float) -> list[bytes]:
+async def read_body(headers: Headers, receive: Receive, most: int, timeout_s: float) -> list[bytes]:
     """The body in pieces. One that announces more than `most` bytes is refused unread."""
-    size = int(dict(request.scope["headers"]).get(b"content-length", 0))
     pieces, read = [], 0
-    deadline = time.monotonic() + timeout_s
-    while max(size, read) <= most:
+    if int(headers.get(b"content-length", 0)) <= most:
         try:
-            async with asyncio.timeout(deadline - time.monotonic()):
-                message = await request.receive()
+            async with asyncio.timeout(timeout_s):
+                while read <= most:
+                    message = await receive()
+                    if message["type"] == "http.disconnect":
+                        raise ClientDisconnect
+                    pieces.append(message.get("body", b""))
+                    read += len(pieces[-1])
+                    if read <= most and not message.get("more_body"):
+                        return pieces
         except TimeoutError:
             raise Refusal(408, f"the body did not arrive within {timeout_s:g} s") from None
-        if message["type"] == "http.disconnect":
-            raise ClientDisconnect
-        pieces.append(message.get("body", b""))
-        read += len(pieces[-1])
-        if read <= most and not message.get("more_body"):
-            return pieces
     raise Refusal(413, f"cannot read a body of over {most:,} bytes, which is this route's limit")
 
 

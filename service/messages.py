@@ -27,6 +27,7 @@ class Limited(Struct, kw_only=True, forbid_unknown_fields=True):
 class Question(Limited, kw_only=True):
     one_shot: bool = False
     vendor: bool = True
+    max_alternatives: Size | None = 3
 
 
 class SelectRequest(Question, kw_only=True):

@@ -8,12 +8,10 @@ import argparse
 import itertools
 import json
 import math
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
-from harness import Connection, Server, print_row
+from harness import Connection, print_row, tuned_service
 
 from kernelpick.kernels import registry
 from kernelpick.kernels.constraints import DEFAULT
@@ -60,10 +58,7 @@ def main() -> None:
     problems = list(itertools.islice(unseen, options.shapes))
     weights = 1 / np.arange(1, len(problems) + 1)  # Zipf's law.
     rng, seconds = np.random.default_rng(options.seed), []
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Server(Path(folder), "--learn", poll_s=1) as server,
-    ):
+    with tuned_service("--learn") as server:
         connection = Connection(server.url)
         for _ in range(options.seconds + 1):
             drawn = rng.choice(len(problems), _REQUESTS, p=weights / weights.sum())

@@ -1,13 +1,18 @@
 """What the service's benchmarks share. They start their servers as the tests do."""
 
+import contextlib
 import http.client
 import itertools
 import json
 import random
+import sqlite3
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from kernelpick.selector.store.location import default_location
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path += [str(ROOT / "tests"), str(ROOT / "benchmarks")]
@@ -24,7 +29,22 @@ __all__ = [
     "new_shapes",
     "print_row",
     "resident_mb",
+    "tuned_service",
 ]
+
+
+@contextlib.contextmanager
+def tuned_service(*arguments: str) -> Iterator[Server]:
+    """A service with default settings, on a copy of what `kernelpick tune` has stored here."""
+    with tempfile.TemporaryDirectory() as folder:
+        if isinstance(location := default_location(), Path) and location.exists():
+            with contextlib.closing(sqlite3.connect(location)) as original:
+                original.execute("VACUUM INTO ?", [f"{folder}/kernelpick.db"])
+        with Server(Path(folder), *arguments, poll_s=1) as server:
+            print(
+                "a new shape is answered by:", server.select(next(new_shapes(1))).json()["source"]
+            )
+            yield server
 
 
 def new_shapes(seed: int = 0) -> Iterator[dict[str, Any]]:

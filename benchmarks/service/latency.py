@@ -3,14 +3,12 @@
 import argparse
 import json
 import multiprocessing
-import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import Connection, Server, eventually, new_shapes, print_row
+from harness import Connection, eventually, new_shapes, print_row, tuned_service
 
 from kernelpick.service.contention import free_cpus
 
@@ -63,7 +61,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=5)
     seconds, shapes = parser.parse_args().seconds, new_shapes()
     print_row(["beside", "runs a second", "CPUs idle", "p50, ms", "p99, ms", "of the idle p99"])
-    with tempfile.TemporaryDirectory() as folder, Server(Path(folder), poll_s=1) as server:
+    with tuned_service() as server:
         latencies_ms(server.url, shapes, 0.5)
         idle = None
         for run in (None, *RUNS):

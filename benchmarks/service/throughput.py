@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Response
-from harness import Connection, Server, new_shapes, print_row
+from harness import Connection, new_shapes, print_row, tuned_service
 
 from kernelpick.selector.workloads.sampler import suite
 
@@ -87,7 +87,7 @@ def main() -> None:
     new = list(itertools.islice(new_shapes(), _NEW))
     with tempfile.TemporaryDirectory() as name, empty_server() as baseline:
         folder = Path(name)
-        with Server(folder, poll_s=1) as server:
+        with tuned_service() as server:
             loads = {"empty route": (baseline, [{"problem": p} for p in layers], 1)}
             for stream, problems in (
                 (f"{len(layers):,} network layers", layers),
@@ -107,7 +107,6 @@ def main() -> None:
                 range(options.rounds), loads.items()
             ):
                 rates[load].append(size * requests_a_second(url, bodies, folder, options.seconds))
-            print("answers from:", server.select(new[0]).json()["source"])
     print_row(["load", "decisions a second", "of the empty route", "of select"])
     medians = {load: statistics.median(values) for load, values in rates.items()}
     for load, rate in medians.items():

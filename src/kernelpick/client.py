@@ -234,5 +234,5 @@ def _question(device: Device | str | None, constraints: Constraints | None) -> d
         for name in ("max_workspace", "max_error"):
             if (limit := getattr(constraints, name)) is not None:
                 question[name] = float(min(limit, sys.float_info.max))  # JSON has no infinity.
-        question["exact"] = bool(constraints.exact)
+        question |= {"exact": bool(constraints.exact), "max_alternatives": None}
     return question

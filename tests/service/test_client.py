@@ -71,7 +71,7 @@ def test_it_pulls_and_goes_on_when_the_service_is_down(tmp_path, model_file):
     with pytest.raises(KernelpickError, match="cannot reach the service"):
         client.reload()
     choices = client.select_many(problems, "trained")
-    assert [choice.to_dict() for choice in choices] == served
+    assert [choice.to_dict(3) for choice in choices] == served
     assert [choice.source for choice in choices] == ["model", "measured", "model", "pinned"]
     with pytest.warns(KernelpickWarning, match="answering locally") as caught:
         assert [client.select(LAYER), *client.select_many([LAYER])] == [selection.select(LAYER)] * 2

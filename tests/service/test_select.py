@@ -19,9 +19,12 @@ def test_it_answers_as_the_embedded_selector_does(server, tmp_path, problem, lim
         problem_from_dict(problem), None, Constraints(**limits)
     )
     for _ in range(2):
-        assert Choice.from_dict(server.select(problem, **limits).json()) == expected
+        whole = server.select(problem, max_alternatives=None, **limits).json()
+        assert Choice.from_dict(whole) == expected
+        usual = whole | {"alternatives": whole["alternatives"][:3]}
+        assert server.select(problem, **limits).json() == usual
         batch = server.http.post("/v1/select/batch", json={"problems": [problem], **limits})
-        assert batch.json() == {"choices": [expected.to_dict()]}
+        assert batch.json() == {"choices": [usual]}
 
 
 def test_a_batch_keeps_its_order(server):
