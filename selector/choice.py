@@ -1,7 +1,8 @@
 """The selector's answer."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -33,10 +34,16 @@ class Choice:
     excluded: Mapping[str, str] | None = dataclasses.field(default=None, hash=False)
     """On request, why each kernel that is ruled out is."""
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self, max_alternatives: int | None = None) -> dict[str, Any]:
         """The answer as the HTTP service gives it."""
-        fields = self.__getstate__()
-        fields["alternatives"] = [other._asdict() for other in self.alternatives]
+        known = self.__dict__
+        others = known["alternatives"] if "alternatives" in known else known["_find_alternatives"]()
+        fields = _BLANK | known
+        fields.pop("_find_alternatives", None)
+        fields["alternatives"] = [
+            {"kernel": kernel, "predicted_ms": ms}
+            for kernel, ms in itertools.islice(others, max_alternatives)
+        ]
         if self.excluded is None:
             del fields["excluded"]
         return fields
@@ -57,14 +64,15 @@ class Choice:
         def __getattr__(self, name: str) -> Any:
             if name != "alternatives":
                 raise AttributeError(f"a Choice has no attribute {name!r}")
-            self.__dict__[name] = found = self._find_alternatives()
+            self.__dict__[name] = found = tuple(self._find_alternatives())
             return found
 
 
 _FIELDS = [field.name for field in dataclasses.fields(Choice)]
+_BLANK = {name: getattr(Choice, name, None) for name in _FIELDS}
 
 
-def deferred(alternatives: Callable[[], tuple[Alternative, ...]], **fields: Any) -> Choice:
+def deferred(alternatives: Callable[[], Iterable[Alternative]], **fields: Any) -> Choice:
     """A choice that finds its alternatives when they are first read.
 
     Checking that they may run costs more than choosing does, and most callers never look.

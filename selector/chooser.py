@@ -58,11 +58,12 @@ class Chooser:
             index, score, runner_up = ranker.leaders(row)
             name = ranker.names[index]
             if score > LEAST_SCORE and not self._exclusion(name, problem, request, facts):
+                best_ms = ranker.best_ms(problem, row)
                 return deferred(
-                    lambda: self._choose_fully(problem, request, facts).alternatives,
+                    lambda: self._predicted(problem, request, facts, row, best_ms, but=name),
                     kernel=name,
                     source="model",
-                    predicted_ms=ranker.best_ms(problem, row) / score,
+                    predicted_ms=best_ms / score,
                     device=self.device.name,
                     confidence=ranker.confidence(score, runner_up),
                     out_of_distribution=not ranker.covers(row),
@@ -94,7 +95,7 @@ class Chooser:
         else:
             raise self._nothing_for(problem, request, facts)
         return deferred(
-            lambda: tuple(entry for entry in entries() if entry.kernel != best.kernel),
+            lambda: (entry for entry in entries() if entry.kernel != best.kernel),
             kernel=best.kernel,
             source=source,
             predicted_ms=best.predicted_ms,
@@ -138,19 +139,32 @@ class Chooser:
         if not (ranker := self._rankers.get(problem.op)):
             return
         row = feature_row(problem, self._home.threads)
-        best_ms, scores = ranker.best_ms(problem, row), ranker.predict(row)
-        # Of kernels that it expects nothing from, the estimates know more, if there are any.
-        least = LEAST_SCORE if self.device.backend else -math.inf
-        allowed = (
-            Alternative(name, best_ms / max(score, LEAST_SCORE))
-            for score, name in sorted(zip(scores, ranker.names, strict=True), key=_minus_first)
-            if score > least and not self._exclusion(name, problem, request, facts)
-        )
+        allowed = self._predicted(problem, request, facts, row, ranker.best_ms(problem, row))
         if not (request.one_shot or self._rescales):
             yield from allowed
             return
         while batch := list(itertools.islice(allowed, None if request.one_shot else _RESCALED)):
             yield from sorted((self._adjusted(e, problem, request) for e in batch), key=_by_time)
+
+    def _predicted(
+        self,
+        problem: Problem,
+        request: Request,
+        facts: Facts,
+        row: bytes,
+        best_ms: float,
+        but: str | None = None,
+    ) -> Iterator[Alternative]:
+        ranker = self._rankers[problem.op]
+        scores = ranker.predict(row)
+        # Of kernels that it expects nothing from, the estimates know more, if there are any.
+        least = LEAST_SCORE if self.device.backend else -math.inf
+        for index in sorted(range(len(scores)), key=scores.__getitem__, reverse=True):
+            name, score = ranker.names[index], scores[index]
+            if score <= least:
+                return
+            if name != but and not self._exclusion(name, problem, request, facts):
+                yield Alternative(name, best_ms / max(score, LEAST_SCORE))
 
     def _adjusted(self, entry: Alternative, problem: Problem, request: Request) -> Alternative:
         name, ms = entry.kernel, _by_time(entry)
@@ -217,10 +231,6 @@ class Chooser:
             f"{name}: {excluded[name]}" for name in sorted(excluded, key=declines)[:3]
         )
         return NoKernelError(f"{failed}: all {len(excluded)} kernels are ruled out ({reasons})")
-
-
-def _minus_first(pair: tuple[float, str]) -> float:
-    return -pair[0]
 
 
 def _by_time(entry: Alternative) -> float:

@@ -7,7 +7,7 @@ import time
 import urllib.parse
 from collections.abc import Awaitable, Callable, Mapping
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -53,7 +53,10 @@ class Gate:
             self._admit(path, headers, writes=not select and method not in _READS)
             if select:
                 body = await select(headers, receive)
-                head = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+                head = [
+                    (b"content-type", b"application/json"),
+                    (b"content-length", b"%d" % len(body)),
+                ]
                 await noting({"type": "http.response.start", "status": 200, "headers": head})
                 await send({"type": "http.response.body", "body": body})
             else:

@@ -52,7 +52,12 @@ class Lane:
         self._admitted += 1
         self._gauge.inc()
         try:
-            body = await read_body(dict(request.headers.raw), request.receive, settings.max_body_bytes, settings.timeout_s)
+            body = await read_body(
+                dict(request.headers.raw),
+                request.receive,
+                settings.max_body_bytes,
+                settings.timeout_s,
+            )
             headers = {h: request.headers[h] for h in _FORWARDED if h in request.headers}
             job = Job(name, arguments, headers, sum(map(len, body)))
             async with self._turn:
