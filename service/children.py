@@ -12,16 +12,19 @@ from collections.abc import Iterator, Sequence
 from . import logs
 from .settings import Settings
 
-_NICENESS = 10
+# Selects come first, then jobs, then what runs in the background.
+_JOB_NICENESS, _BACKGROUND_NICENESS = 10, 19
 _RESTART_AFTER_S = 5.0
 
 
-def spawn(module: str, descriptors: Sequence[int] = ()) -> subprocess.Popen[bytes]:
+def spawn(
+    module: str, descriptors: Sequence[int] = (), niceness: int = _JOB_NICENESS
+) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-P", "-m", f"{__package__}.{module}", *map(str, descriptors)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     child = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=descriptors, env=environment)
     # Linux sets this for one thread, so it is done now, before the child starts any.
-    os.setpriority(os.PRIO_PROCESS, child.pid, os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS)
+    os.setpriority(os.PRIO_PROCESS, child.pid, os.getpriority(os.PRIO_PROCESS, 0) + niceness)
     return child
 
 
@@ -34,11 +37,11 @@ def stop(child: subprocess.Popen[bytes]) -> int:
 @contextlib.contextmanager
 def kept_running(module: str) -> Iterator[None]:
     def watch() -> None:
-        child = spawn(module)
+        child = spawn(module, niceness=_BACKGROUND_NICENESS)
         while not over.wait(_RESTART_AFTER_S):
             if child.poll() is not None:
                 logs.event("child restarted", logging.WARNING, child=module, status=stop(child))
-                child = spawn(module)
+                child = spawn(module, niceness=_BACKGROUND_NICENESS)
         stop(child)
 
     over, watcher = threading.Event(), threading.Thread(target=watch)

@@ -10,8 +10,6 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import sqlalchemy as sa
-
 from ..kernels import registry
 from ..kernels.devices import Device
 from ..kernels.dtypes import ITEMSIZE
@@ -21,7 +19,6 @@ from ..kernels.problems import Conv2d, Problem
 from ..selector.choice import Choice
 from ..selector.profiling.profiler import profile
 from ..selector.profiling.worker import KernelFailure, Worker
-from ..selector.store import schema
 from ..selector.store.demand import KEPT, most_asked
 from ..selector.store.engine import DatabaseError
 from ..selector.store.records import Timing
@@ -36,7 +33,7 @@ from .settings import Settings
 
 _ROUND_S = 30.0  # Then demand is read again.
 _SURE = 0.99
-_TRAINING_SHARE = 0.25  # Of the time, at most.
+_REST = 2  # Seconds without training, for each second of CPU time that it took.
 _TRAIN_EVERY = 20  # Rounds, if there is never a lull in what is to be profiled.
 _LARGEST = 10  # Times the largest problem that `tune` would profile.
 
@@ -91,7 +88,7 @@ class Learner:
         self._tried: deque[Problem] = deque(maxlen=KEPT)
         """So that a problem on which every kernel fails is not taken up again and again."""
         self._trained_at: dict[str, int] | None = None
-        """How many timings each device had when it was last trained, or when this began."""
+        """How many timed problems each device had when it was last trained, or when this began."""
         self._rounds = 0
         self._next_training = 0.0
 
@@ -100,7 +97,8 @@ class Learner:
         if not up:
             return
         if self._trained_at is None:
-            counts, store = self._counts(), self._catalog.store()
+            store = self._catalog.store()
+            counts = store.problem_counts()
             self._trained_at = {name: n for name, n in counts.items() if store.models(name)}
         due = self.due()
         if due and self._idle():
@@ -160,17 +158,13 @@ class Learner:
         progress = profile(self._catalog.store(), self._device, tasks(), _ROUND_S, worker=worker)
         event("profiled", problems=progress.problems, discarded=len(worker.discarded))
 
-    def _counts(self) -> dict[str, int]:
-        query = sa.select(schema.devices.c.name, sa.func.count()).join(schema.timings)
-        with self._catalog.database().transaction() as connection:
-            return {row[0]: row[1] for row in connection.execute(query.group_by("name"))}
-
     def _train(self, trained_at: dict[str, int]) -> None:
         """Also for other devices, whose timings were submitted."""
-        for name, count in self._counts().items():
-            if count == trained_at.get(name) or not self._idle():
+        for name, count in self._catalog.store().problem_counts().items():
+            fresh = count - trained_at.get(name, 0)
+            if fresh < self._settings.learn_min_problems or not self._idle():
                 continue
-            start, self._rounds = time.monotonic(), 0
+            start, self._rounds = time.process_time(), 0
             try:
                 outcome = retrain(self._catalog.store(), name)
             except DatabaseError:
@@ -181,7 +175,7 @@ class Learner:
                 metrics.trained.labels("promoted" if outcome.promoted else "rejected").inc()
                 event("trained", device=name, promoted=outcome.promoted, reason=outcome.reason)
             trained_at[name] = count
-            self._next_training = start + (time.monotonic() - start) / _TRAINING_SHARE
+            self._next_training = time.monotonic() + _REST * (time.process_time() - start)
 
 
 def main() -> None:

@@ -10,6 +10,9 @@ from .refusals import Refusal
 
 T = TypeVar("T")
 
+VERSION = "1"
+"""Of both of the protocol's models."""
+
 Size = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Name = Annotated[str, Meta(max_length=200)]
 

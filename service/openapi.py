@@ -75,7 +75,9 @@ def _components() -> Schema:
     schemas["Choices"] = _object(choices=_array(_named("Choice")))
     told = _object(kernel=text, source=text, device=text)
     outputs = _array(_named("Input"))
-    schemas["Inferred"] = _object(model_name=text, id=text, parameters=told, outputs=outputs)
+    schemas["Inferred"] = _object(
+        model_name=text, model_version=text, id=text, parameters=told, outputs=outputs
+    )
     schemas["Error"] = _object(error=text, field=_typed("string", "null"), type=text)
     return schemas
 

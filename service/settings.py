@@ -51,6 +51,7 @@ class Settings:
     poll_s: float = 1.0
     learn: bool = False
     learn_min_requests: int = 2
+    learn_min_problems: int = 10
     learn_max_contention: float = 0.1
 
     log_format: str = "auto"

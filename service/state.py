@@ -42,6 +42,7 @@ class State:
             await self.runs.close()
             await self.data.close()
             await self.save_demand()
+            gc.unfreeze()  # Or nanobind would report leaks at exit.
 
     async def _count_run(self, job: Job, result: Result) -> None:
         if ran := result.ran:

@@ -86,8 +86,11 @@ class Server(contextlib.AbstractContextManager):
         self.process.send_signal(signal.SIGTERM)
         self.process.wait(PATIENCE_S)
 
+    def log(self):
+        return self._log.read_text().split("\n")[:-1]
+
     def events(self, name):
-        lines = self._log.read_text().split("\n")[:-1]
+        lines = self.log()
         assert self.process.poll() in (None, 0, -signal.SIGKILL), "\n".join(lines)
         events = [json.loads(line) for line in lines if line.startswith("{")]
         return [event for event in events if event["event"] == name]

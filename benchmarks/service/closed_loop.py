@@ -11,7 +11,7 @@ import math
 import time
 
 import numpy as np
-from harness import Connection, print_row, tuned_service
+from harness import Connection, print_header, print_row, tuned_service
 
 from kernelpick.kernels import registry
 from kernelpick.kernels.constraints import DEFAULT
@@ -76,7 +76,7 @@ def main() -> None:
             index: oracle(problems[index], {c["kernel"] for i, c in asked if i == index}, worker)
             for index in {index for index, _ in asked}
         }
-    print_row(["second", "answered from measurements", "of the oracle"])
+    print_header("second", "answered from measurements", "of the oracle")
     for second in range(0, len(seconds), max(1, options.seconds // 6)):
         answers = seconds[second]
         measured = np.mean([choice["source"] == "measured" for _, choice in answers])

@@ -19,7 +19,7 @@ sys.path += [str(ROOT / "tests"), str(ROOT / "benchmarks")]
 
 from postgres import Postgres  # noqa: E402
 from servers import Server, eventually  # noqa: E402
-from timing import print_row  # noqa: E402
+from timing import print_header, print_row  # noqa: E402
 
 __all__ = [
     "Connection",
@@ -27,6 +27,7 @@ __all__ = [
     "Server",
     "eventually",
     "new_shapes",
+    "print_header",
     "print_row",
     "resident_mb",
     "tuned_service",

@@ -14,12 +14,14 @@ import time
 import warnings
 from collections import Counter
 
-from harness import Postgres, print_row
+from harness import Postgres, print_header, print_row
 
 from kernelpick.kernels import registry
+from kernelpick.kernels.devices import Device
 from kernelpick.kernels.problems import Matmul
-from kernelpick.selector.dispatch import Selector
-from kernelpick.selector.profiling.profiler import profile
+from kernelpick.selector.model import Model
+from kernelpick.selector.profiling.profiler import Progress, profile
+from kernelpick.selector.state import own_model
 from kernelpick.selector.store.database import Store
 from kernelpick.selector.store.records import Timings
 from kernelpick.selector.training.promotion import retrain, submit
@@ -44,15 +46,18 @@ def victim(kind: str, store: Store, seed: int) -> None:
 
     before = store.timings(CPU.name)
     if kind == "profiling":
-        report = lambda progress: acknowledge(CPU.name, timings=len(before) + progress.timings)  # noqa: E731
+
+        def report(progress: Progress) -> None:
+            acknowledge(CPU.name, timings=len(before) + progress.timings)
+
         profile(store, CPU, products(seed), 1000, report)
     elif kind == "import":
         for number in itertools.count():
-            copy = Timings(type(CPU)(f"copy of {len(before)}, {seed}-{number}"), before.rows)
+            copy = Timings(Device(f"copy of {len(before)}, {seed}-{number}"), before.rows)
             store.add([copy])
             acknowledge(copy.device.name, timings=len(copy))
     else:
-        model = retrain(store, CPU.name).model
+        model = Model.from_bytes(store.model_data(store.models(CPU.name)[0].id))
         while True:
             submit(store, model)
             acknowledge(CPU.name, models=len(store.models(CPU.name)))
@@ -76,9 +81,9 @@ def kill_and_check(kind: str, location: str, seed: int) -> int:
         if name.startswith("copy of ") and f", {seed}-" in name:
             assert name.startswith(f"copy of {len(store.timings(name))},"), "half an import"
     with warnings.catch_warnings(action="error"):
-        model = Selector(location).model(CPU)
-    assert model is not None
-    assert model.card == Selector(location).model(CPU.name).card  # type: ignore[union-attr]
+        newest = own_model(store, CPU.name)
+    active = [stored.version for stored in store.models(CPU.name) if stored.active]
+    assert newest and newest[0] == active[0], "the newest model does not load"
     return len(lines)
 
 
@@ -90,13 +95,13 @@ def main() -> None:
     if options.victim:
         kind, location, seed = options.victim
         return victim(kind, Store(location), int(seed))
-    print_row(["database", "during", "kills", "acknowledgements, all kept"])
+    print_header("database", "during", "kills", "acknowledgements, all kept")
     with Postgres() as postgres, tempfile.TemporaryDirectory() as folder:
         for name, location in (
             ("SQLite", f"sqlite:///{folder}/db"),
             ("PostgreSQL", postgres.new_database()),
         ):
-            profile(Store(location), CPU, products(-1)[:60], 1000)
+            profile(Store(location), CPU, products(-1)[:25], 1000)
             assert retrain(Store(location), CPU.name).promoted
             kills, checked = Counter[str](), Counter[str]()
             for seed, kind in zip(range(options.kills), itertools.cycle(VICTIMS)):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from harness import Connection, eventually, new_shapes, print_row, tuned_service
+from harness import Connection, eventually, new_shapes, print_header, print_row, tuned_service
 
 from kernelpick.service.contention import free_cpus
 
@@ -60,7 +60,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=5)
     seconds, shapes = parser.parse_args().seconds, new_shapes()
-    print_row(["beside", "runs a second", "CPUs idle", "p50, ms", "p99, ms", "of the idle p99"])
+    print_header("beside", "runs a second", "CPUs idle", "p50, ms", "p99, ms", "of the idle p99")
     with tuned_service() as server:
         latencies_ms(server.url, shapes, 0.5)
         idle = None

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Response
-from harness import Connection, new_shapes, print_row, tuned_service
+from harness import Connection, new_shapes, print_header, print_row, tuned_service
 
 from kernelpick.selector.workloads.sampler import suite
 
@@ -107,7 +107,7 @@ def main() -> None:
                 range(options.rounds), loads.items()
             ):
                 rates[load].append(size * requests_a_second(url, bodies, folder, options.seconds))
-    print_row(["load", "decisions a second", "of the empty route", "of select"])
+    print_header("load", "decisions a second", "of the empty route", "of select")
     medians = {load: statistics.median(values) for load, values in rates.items()}
     for load, rate in medians.items():
         single = medians.get(f"select, {load.partition(', ')[2]}")

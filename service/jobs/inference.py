@@ -22,7 +22,14 @@ from ...selector.store import weights
 from ...selector.store.weights import Arrays
 from ..activity import Activity
 from ..catalog import Catalog
-from ..messages import Conv2dParameters, Conv2dRequest, MatmulParameters, MatmulRequest, Tensors
+from ..messages import (
+    VERSION,
+    Conv2dParameters,
+    Conv2dRequest,
+    MatmulParameters,
+    MatmulRequest,
+    Tensors,
+)
 from ..refusals import Refusal, Reply, check_limit
 from ..settings import Settings
 from . import operations
@@ -85,7 +92,12 @@ class Inference:
         y = self._run(operation, arrays, held, kernel, device, given.activation)
         self._shelf.trim()
         told = {"kernel": kernel.name, "source": source or "forced", "device": device.name}
-        head = {"model_name": op, "id": request.id or "", "parameters": told}
+        head = {
+            "model_name": op,
+            "model_version": VERSION,
+            "id": request.id or "",
+            "parameters": told,
+        }
         ran = Ran(device.name, operation.problem, kernel.name, source)
         return write_response(head, y, binary), ran
 

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Path, Request, Response
 
 from ... import __version__
 from ...selector.store.weights import weight_sizes
-from ..messages import Conv2dRequest, MatmulRequest, Tensors
+from ..messages import VERSION, Conv2dRequest, MatmulRequest, Tensors
 from ..openapi import takes
 from ..refusals import Refusal
 from ..state import state_of
@@ -47,15 +47,18 @@ async def server_ready() -> dict[str, bool]:
 
 
 @router.get("/v2/models/{model}")
+@router.get(f"/v2/models/{{model}}/versions/{VERSION}", include_in_schema=False)
 async def model_metadata(model: Model) -> dict[str, Any]:
     *inputs, output = (
         {"name": name, "datatype": "FP32", "shape": [-1] * rank}
         for name, rank in _RANKS[_known(model)].items()
     )
-    return {"name": model, "platform": "kernelpick", "inputs": inputs, "outputs": [output]}
+    about = {"name": model, "versions": [VERSION], "platform": "kernelpick"}
+    return about | {"inputs": inputs, "outputs": [output]}
 
 
 @router.get("/v2/models/{model}/ready")
+@router.get(f"/v2/models/{{model}}/versions/{VERSION}/ready", include_in_schema=False)
 async def model_ready(model: Model) -> dict[str, Any]:
     return {"name": _known(model), "ready": True}
 
@@ -76,15 +79,16 @@ async def matmul(request: Request) -> Response:
 
 
 @router.post("/v2/models/{model}/infer", include_in_schema=False)
-async def unknown_model(model: Model) -> None:
-    _known(model)
+@router.post(f"/v2/models/{{model}}/versions/{VERSION}/infer", include_in_schema=False)
+async def any_model(model: Model, request: Request) -> Response:
+    return state_of(request).runs.response("infer", op=_known(model))
 
 
 @router.api_route(
     "/v2/models/{model}/versions/{rest:path}", methods=["GET", "POST"], include_in_schema=False
 )
-async def versioned(model: Model) -> None:
-    raise Refusal(404, f"{_known(model)} has no versions: leave the version out")
+async def other_version(model: Model) -> None:
+    raise Refusal(404, f"the only version of {_known(model)} is {VERSION}")
 
 
 @router.post("/v1/weights", openapi_extra=takes(Tensors, example=_example(weight=4, bias=1)))

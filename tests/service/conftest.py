@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from servers import Server, timings_csv
 
@@ -12,7 +14,7 @@ def server(tmp_path_factory):
     """With the default settings, and shared: a test that changes its store uses its own device."""
     with Server(tmp_path_factory.mktemp("service")) as running:
         yield running
-        assert not running.events("request failed") + running.events("job failed")
+    assert [line for line in running.log() if json.loads(line)["level"] == "error"] == []
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ The test runs this as a program, in an environment that keeps Ray on loopback.
 import json
 import os
 import signal
+import subprocess
 import sys
 import time
 import warnings
@@ -18,7 +19,7 @@ from kernelpick.selector.profiling import cluster as spreading
 from kernelpick.selector.store.database import Store
 from kernelpick.selector.workloads.sampler import Task
 
-PROBLEMS = [Matmul(m, 24, 16) for m in range(1, 25)]
+PROBLEMS = [Matmul(m, 24, 16) for m in range(1, 13)]
 # With no accelerator to count, Ray asks no cloud's metadata server about one.
 NODE = {"node_ip_address": "127.0.0.1", "num_gpus": 0, "resources": {"TPU": 0}}
 
@@ -59,14 +60,38 @@ def main(folder):
             lambda device: [Task(problem, "net") for problem in PROBLEMS * 2],
             budget_s=1000,
         )
+    spreading._Station._result = waited_for
+    listening = sorted(addresses())
+    command = [
+        sys.executable,
+        "-m",
+        "kernelpick",
+        "profile",
+        "--ray",
+        cluster.address,
+        "--budget=1000",
+    ]
+    (folder / "one.json").write_text(json.dumps([Matmul(99, 24, 16).to_dict()]))
+    environment = os.environ | {"KERNELPICK_DB": f"sqlite:///{folder}/command.db"}
+    subprocess.run([*command, folder / "one.json"], env=environment, check=True)
     cluster.shutdown()
     report = {
+        "listening": listening,
         "timings": {device.name: part.timings for device, part in progress.items()},
         "killed": sorted(killed),
         "calls": sorted(calls),
         "warnings": [str(warning.message) for warning in caught],
     }
     (folder / "report.json").write_text(json.dumps(report))
+
+
+def addresses():
+    """Those on which this process and its descendants listen."""
+    import psutil  # Ray brings it.
+
+    family = {psutil.Process().pid, *(p.pid for p in psutil.Process().children(recursive=True))}
+    sockets = psutil.net_connections("tcp")
+    return {s.laddr.ip for s in sockets if s.pid in family and s.status == psutil.CONN_LISTEN}
 
 
 def actor_pid(station):

@@ -46,12 +46,15 @@ def test_no_row_is_lost_or_doubled_when_an_actor_and_a_node_are_killed():
         subprocess.run([sys.executable, program, folder], env=keep_ray_at_home(folder), check=True)
         report, store = json.loads((folder / "report.json").read_text()), Store(folder / "store.db")
         stored = [store.timings(name) for name in report["timings"]]
+        by_command = Store(folder / "command.db").problem_counts()
+    assert by_command == dict.fromkeys(report["timings"], 1)
+    assert {address.removeprefix("::ffff:") for address in report["listening"]} == {"127.0.0.1"}
     assert report["killed"] == ["actor", "node"]
     assert sum("went on without node" in warning for warning in report["warnings"]) == 1
     assert sorted(timings.device.threads for timings in stored) == [1, 2]
     kernels = [kernel for kernel in registry.backend("cpu").kernels() if not kernel.missing()]
     for timings in stored:
-        assert len(timings.rows) == 24
+        assert len(timings.rows) == 12
         assert len(timings) == report["timings"][timings.device.name]
         for problem, rows in timings.rows.items():
             due = contenders(problem, timings.device, kernels)

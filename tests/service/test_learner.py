@@ -24,7 +24,7 @@ HEEDLESS = Settings(learn_max_contention=1.0)
 linux = pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="only Linux tells")
 
 
-def test_it_profiles_what_is_asked_for_then_retrains_every_device(tmp_path):
+def test_it_profiles_what_is_asked_for_and_retrains_on_enough_new_problems(tmp_path):
     with Server(tmp_path, "--learn", learn_max_contention=1) as server:
         assert server.select(square(23)).json()["source"] != "measured"
         eventually(lambda: server.select(square(24)).json()["source"] == "measured")
@@ -33,7 +33,10 @@ def test_it_profiles_what_is_asked_for_then_retrains_every_device(tmp_path):
         assert server.select(square(171), device="remote").json()["kernel"] == "fast"
         assert server.select(square(23)).json()["source"] != "measured"
         assert server.metric("learned_problems_total", outcome="kept") == 1
-        eventually(lambda: server.metric("trained_models_total", outcome="promoted"))
+        assert [event["device"] for event in eventually(lambda: server.events("trained"))] == [
+            "remote"
+        ]
+        assert server.metric("trained_models_total", outcome="promoted") == 1
 
 
 def test_doubt_follows_the_source_and_the_confidence():

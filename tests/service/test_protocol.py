@@ -53,6 +53,7 @@ def test_health_and_metadata(client):
     assert client.is_server_live()
     assert client.is_server_ready()
     assert client.is_model_ready("matmul")
+    assert client.is_model_ready("matmul", "1")
     assert not client.is_model_ready("resnet")
     assert not client.is_model_ready("matmul", "2")
     assert client.get_server_metadata() == {
@@ -61,6 +62,7 @@ def test_health_and_metadata(client):
         "extensions": ["binary_tensor_data"],
     }
     metadata = client.get_model_metadata("conv2d")
+    assert metadata == client.get_model_metadata("conv2d", *metadata["versions"])
     assert [tensor["name"] for tensor in metadata["inputs"]] == ["x", "weight", "bias"]
     assert metadata["outputs"] == [{"name": "y", "datatype": "FP32", "shape": [-1] * 4}]
     for call in (client.get_model_metadata, lambda name: client.infer(name, [])):
@@ -89,7 +91,9 @@ def test_a_convolution_in_each_datatype_and_encoding(client, dtype, binary):
 def test_binary_and_json_inputs_mix(client, compression):
     a, b = random(300, 500), random(500, 400)
     inputs = triton_inputs(False, bias=b[0]) + triton_inputs(b=b, a=a)
-    result = client.infer("matmul", inputs, request_compression_algorithm=compression, timeout=9)
+    result = client.infer(
+        "matmul", inputs, "1", request_compression_algorithm=compression, timeout=9
+    )
     assert_close(result.as_numpy("y"), a.astype(float) @ b + b[0])
 
 
