@@ -102,6 +102,8 @@ def main() -> None:
                     batches,
                     BATCH,
                 )
+            for url, bodies, _ in loads.values():
+                requests_a_second(url, bodies, folder, 1)  # To warm up.
             rates: dict[str, list[float]] = {load: [] for load in loads}
             for _, (load, (url, bodies, size)) in itertools.product(
                 range(options.rounds), loads.items()

@@ -22,7 +22,7 @@ from ...kernels.problems import Problem
 from ..store.database import Store
 from ..store.records import Timing
 from ..workloads.sampler import Task
-from .profiler import Progress, profile
+from .profiler import Progress, Shortlist, profile
 from .worker import KernelFailure, Worker
 
 _START_S = 300.0  # For which a node may be too busy to take its actor.
@@ -37,10 +37,11 @@ def profile_on_cluster(
     tasks_for: Callable[[Device], Iterable[Task]],
     budget_s: float,
     report: Callable[[Progress], None] = lambda progress: None,
+    shortlist_for: Callable[[Device], Shortlist] = lambda device: lambda problem, kernels: kernels,
 ) -> dict[Device, Progress]:
     """Profiles each kind of device in the cluster. Devices of one kind share its tasks."""
     with _connected(address) as ray:
-        run = _Run(store, tasks_for, budget_s)
+        run = _Run(store, tasks_for, shortlist_for, budget_s)
         stations = [
             _Station(ray, node, backend_name, run)
             for node in ray.nodes()
@@ -107,9 +108,13 @@ class _Queue:
 
 class _Run:
     def __init__(
-        self, store: Store, tasks_for: Callable[[Device], Iterable[Task]], budget_s: float
+        self,
+        store: Store,
+        tasks_for: Callable[[Device], Iterable[Task]],
+        shortlist_for: Callable[[Device], Shortlist],
+        budget_s: float,
     ) -> None:
-        self._store, self._tasks_for = store, tasks_for
+        self._store, self._tasks_for, self._shortlist_for = store, tasks_for, shortlist_for
         self._start = time.monotonic()
         self.deadline = self._start + budget_s
         self.stopped = threading.Event()
@@ -175,7 +180,8 @@ class _Run:
 
         try:
             left = self.deadline - time.monotonic()
-            note(profile(self._store, device, tasks(), left, note, kernels, worker=station))
+            how: dict[str, Any] = {"worker": station, "shortlist": self._shortlist_for(device)}
+            note(profile(self._store, device, tasks(), left, note, kernels, **how))
         except DeviceError:
             queue.returned += [in_hand] if in_hand else []
             raise

@@ -1,10 +1,11 @@
 // Everything that the service sends is put in as text, never as markup.
 
-const BARS = 12;
+const LEADERS = 8; // Then comes the best of each family that has not been shown.
 const $ = (selector) => document.querySelector(selector);
 const form = $("#question");
 const fields = form.elements;
 let latest = 0;
+let families = new Map();
 
 async function call(path, body) {
   const key = sessionStorage.getItem("key");
@@ -82,7 +83,11 @@ function reason(choice) {
 }
 
 function showChoice(choice) {
-  const ranked = [choice, ...choice.alternatives].slice(0, BARS);
+  const shown = new Set();
+  const ranked = [choice, ...choice.alternatives].filter(({ kernel }, place) => {
+    const family = families.get(kernel) ?? kernel;
+    return (place < LEADERS || !shown.has(family)) && shown.add(family);
+  });
   const slowest = Math.max(...ranked.map((entry) => entry.predicted_ms ?? 0));
   $("#kernel").textContent = choice.kernel;
   $("#reason").textContent = reason(choice);
@@ -143,7 +148,8 @@ function tryOut(device, problem) {
 }
 
 async function showDevices() {
-  const { devices } = await call("v1/devices");
+  const [{ devices }, { kernels }] = await Promise.all([call("v1/devices"), call("v1/kernels")]);
+  families = new Map(kernels.map((kernel) => [kernel.name, kernel.family]));
   const chosen = fields.device.value || devices.find((device) => device.default)?.name;
   fields.device.replaceChildren(...devices.map((d) => new Option(d.name, d.name, false, d.name === chosen)));
   fill("#devices", devices.map((d) => [

@@ -39,6 +39,7 @@ def test_the_page(tmp_path, page, model_file):
         page.get_by_label("This service needs a key").fill("reader")
         page.get_by_role("button", name="Use key").click()
         expect(page.locator("#choice")).to_be_visible()
+        expect(page.locator("#ranking")).to_contain_text("im2win")
         expect(page.locator("#devices")).to_contain_text(MARKUP)
         expect(page.locator("#cards tr", has_text="trained")).to_contain_text("%")
 
