@@ -8,7 +8,7 @@ from ..kernels import registry
 from ..kernels.constraints import DEFAULT, Constraints
 from ..kernels.dtypes import DEFAULT_MAX_ERROR
 from ..kernels.problems import OPS, Problem
-from .state import State
+from .state import State, is_here
 from .store.records import Timing
 
 
@@ -41,11 +41,13 @@ class Eligibility:
         }
         """Empty for a device that is known only from its timings."""
         self._denied = [r.kernel for r in state.rules if r.action == "deny" and r.problem is None]
+        # What this installation lacks says nothing of another machine's GPU.
+        local = device.backend == "cpu" or is_here(device)
         self._barred = {
             name: reason
             for kernels in self.kernels.values()
             for name, kernel in kernels.items()
-            if (reason := _denial(name, self._denied) or kernel.missing())
+            if (reason := _denial(name, self._denied) or (local and kernel.missing()))
         }
         self._workspace = {
             op: dict(zip(ranker.names, ranker.workspace, strict=True))

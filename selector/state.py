@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..kernels import registry
 from ..kernels.devices import Device
-from ..kernels.errors import DataError, KernelpickWarning
+from ..kernels.errors import DataError, DeviceError, KernelpickWarning
 from ..kernels.problems import Problem
 from . import shipped
 from .model import Model
@@ -28,6 +29,13 @@ class State:
 
 def warn(message: str) -> None:
     warnings.warn(message, KernelpickWarning, stacklevel=2)
+
+
+def is_here(device: Device) -> bool:
+    try:
+        return registry.backend(device.backend).device() == device
+    except DeviceError:
+        return False
 
 
 def open_store(location: str | Path) -> "Store":

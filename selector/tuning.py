@@ -6,7 +6,7 @@ from ..kernels.devices import Device
 from ..kernels.errors import DeviceError
 from ..kernels.fields import Fields
 from .dispatch import DeviceLike, Selector
-from .profiling.refine import is_here
+from .state import is_here
 
 MAX_BUDGET_S = 7 * 24 * 3600
 

@@ -22,7 +22,7 @@ from ..store.records import Timing
 from . import race
 from .trial import Trial
 
-_STALL_MS = 5.0  # What the host may add to one repeat: about a time slice.
+_STALL_MS = 1.0  # A kernel that is no further behind gets a second repeat, which costs little.
 _SAMPLE_MS = 0.2  # Shorter calls are timed several at once.
 _MOST_CALLS = 32
 _SELF_WARMING_MS = 4.0  # A call this long hides what the kernel before it left in the caches.
@@ -56,8 +56,8 @@ class _Entrant:
         assert self.stopwatch
         fastest = min(self.repeats.values(), default=None)
         if fastest is None:
-            self.stopwatch(1)
-            fastest = self.repeats[turn] = self.stopwatch(1)
+            # One stall must not put a kernel out of the race, so the warm-up may count instead.
+            fastest = self.repeats[turn] = min(self.stopwatch(1), self.stopwatch(1))
             if fastest >= _SAMPLE_MS:
                 return
         elif fastest < _SELF_WARMING_MS:

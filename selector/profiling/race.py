@@ -6,7 +6,7 @@ drifts by more than good kernels differ, so a repeat counts relative to the othe
 
 import math
 from collections.abc import Hashable, Iterator, Mapping
-from statistics import median, median_low
+from statistics import median_low
 from typing import TypeVar
 
 K = TypeVar("K", bound=Hashable)
@@ -15,10 +15,11 @@ Repeats = Mapping[int, float]
 """Milliseconds by round."""
 
 # A kernel sits a round out while it takes this many times as long as the leader.
-FIRST_MARGIN = 2.5
-_MARGINS = (FIRST_MARGIN, 1.6, 1.3, 1.2, 1.15, 1.15, 1.12, 1.12, *[1.08] * 12)
+FIRST_MARGIN = 1.8
+_MARGINS = (FIRST_MARGIN, 1.4, 1.22, 1.16, 1.12, 1.12, 1.1, 1.1, *[1.08] * 12)
 # A race ends once it has had this many rounds after the first, and taken this many milliseconds.
-_ENOUGH = ((3, 600.0), (6, 60.0))
+# Noise alone costs a perfect selector about 2% against 3 repeats, and 1% against 8 or more.
+_ENOUGH = ((3, 1500.0), (7, 300.0), (10, 40.0))
 
 
 def standings(repeats: Mapping[K, Repeats]) -> dict[K, float]:
@@ -33,7 +34,7 @@ def standings(repeats: Mapping[K, Repeats]) -> dict[K, float]:
         for kernel, its in logs.items():
             for turn, log in its.items():
                 offsets.setdefault(turn, []).append(log - levels[kernel])
-        drift = {turn: median(values) for turn, values in offsets.items()}
+        drift = {turn: median_low(values) for turn, values in offsets.items()}
         usual = median_low(drift.values())
         levels = {
             kernel: usual + median_low([log - drift[turn] for turn, log in its.items()])

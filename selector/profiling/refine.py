@@ -6,10 +6,11 @@ from typing import Any
 from ...kernels import registry
 from ...kernels.constraints import DEFAULT, Constraints
 from ...kernels.devices import Device
-from ...kernels.errors import DeviceError, NoKernelError
+from ...kernels.errors import NoKernelError
 from ...kernels.problems import Problem
 from ..choice import Choice
 from ..dispatch import DeviceLike, Selector
+from ..state import is_here
 from .measure import measure
 
 TOP = 3
@@ -22,13 +23,6 @@ def is_uncertain(choice: Choice) -> bool:
         return choice.source == "heuristic"
     unsure = (choice.confidence or 0) < SURE
     return unsure or choice.out_of_distribution or choice.borrowed_from is not None
-
-
-def is_here(device: Device) -> bool:
-    try:
-        return registry.backend(device.backend).device() == device
-    except DeviceError:
-        return False
 
 
 def refine(

@@ -61,7 +61,7 @@ def tasks(backend: Backend, seed: int = 0) -> Iterator[Task]:
                 task = _varied(task, rng, backend)
             # A costly problem teaches no more than a cheap one, so it is taken less often.
             share = cost(task.problem)
-            if task.problem not in seen and share <= 1 and rng.random() < 0.03 / share:
+            if task.problem not in seen and share <= 1 and rng.random() < 0.02 / share:
                 break
         seen.add(task.problem)
         yield task

@@ -19,7 +19,7 @@ from ._shared import DeviceName, print_outcome, read_problems
 from .workload import Layout, Sizes
 
 if TYPE_CHECKING:
-    from ..selector.profiling.profiler import Progress
+    from ..selector.profiling.profiler import Progress, Shortlist
     from ..selector.workloads.sampler import Task
 
 app = typer.Typer()
@@ -103,18 +103,21 @@ def _profile(
         curriculum = Curriculum(selector, where, calls, seed)
         return curriculum.everything() if suites else curriculum.workload()
 
+    def shortlist(where: Device) -> "Shortlist":
+        return Curriculum(selector, where, calls).shortlist
+
     if ray:
         from ..selector.profiling.cluster import profile_on_cluster
 
         with _progress_bar("the cluster", seconds) as report:
-            results = profile_on_cluster(ray, store, device or "cpu", agenda, seconds, report)
+            results = profile_on_cluster(
+                ray, store, device or "cpu", agenda, seconds, report, shortlist
+            )
     else:
         here = local_device(selector, device)
-        shortlist = Curriculum(selector, here, calls).shortlist
         with _progress_bar(here.name, seconds) as report:
-            results = {
-                here: profile(store, here, agenda(here), seconds, report, shortlist=shortlist)
-            }
+            done = profile(store, here, agenda(here), seconds, report, shortlist=shortlist(here))
+        results = {here: done}
     for where, progress in results.items():
         _print_progress(where, progress)
     return list(results)
