@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from .devices import Device
 from .kernel import Array, Kernel
-from .problems import Shape
+from .problems import Problem, Shape
 
 # Makes the given number of calls, and returns the milliseconds that one took.
 Stopwatch = Callable[[int], float]
@@ -89,6 +89,9 @@ class Backend(ABC):
     @abstractmethod
     def stopwatch(self, plan: Callable[..., Any], operands: Sequence[Array]) -> Stopwatch:
         """Times `plan(*operands)`."""
+
+    def precompile(self, problem: Problem, device: Device, kernels: Sequence[Kernel[Any]]) -> None:  # noqa: B027
+        """Compiles ahead what planning these kernels would, if they are compiled at run time."""
 
     def healthy(self) -> bool:
         """Whether this process can go on running kernels after one of them raised."""

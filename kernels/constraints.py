@@ -54,3 +54,10 @@ class Constraints:
 
 DEFAULT = Constraints()
 ANY_ERROR = Constraints(max_error=math.inf)
+
+
+def constraints_of(max_workspace: Any, max_error: Any, exact: Any) -> Constraints:
+    """Gives `DEFAULT` itself where it can, which the selector answers soonest."""
+    if max_workspace is None and max_error is None and exact is False:
+        return DEFAULT
+    return Constraints(max_workspace, max_error, exact)

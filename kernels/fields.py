@@ -23,7 +23,7 @@ class Fields:
         raise ProblemError(f"cannot {self._action} with {field}={shown}: {rule}", field)
 
     def size(self, field: str, value: Any, least: int, most: int = MAX_SIZE) -> int:
-        number = _integer(value)
+        number = value if type(value) is int else _integer(value)
         if number is None or not least <= number <= most:
             self.reject(field, value, f"{field} must be an integer from {least} to {most}")
         return number
@@ -33,7 +33,7 @@ class Fields:
             self.reject(field, value, f"{field} must be {len(least)} integers, {names}")
         numbers = []
         for item, low in zip(value, least, strict=True):
-            number = _integer(item)
+            number = item if type(item) is int else _integer(item)
             if number is None or not low <= number <= MAX_SIZE:
                 rule = f"{reprlib.repr(item)} must be an integer from {low} to {MAX_SIZE}"
                 self.reject(field, value, f"in {names}, {rule}")
@@ -41,14 +41,14 @@ class Fields:
         return tuple(numbers)
 
     def pair(self, field: str, value: Any, least: int, names: str = "(h, w)") -> tuple[int, int]:
-        if is_sequence(value):
+        if type(value) is not int and is_sequence(value):
             first, second = self.sizes(field, value, names, (least, least))
             return first, second
         both = self.size(field, value, least)
         return both, both
 
     def flag(self, field: str, value: object) -> bool:
-        if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        if not isinstance(value, (int, np.bool_)) or value not in (0, 1):
             self.reject(field, value, f"{field} must be true or false")
         return bool(value)
 
@@ -59,7 +59,7 @@ class Fields:
 
 
 def is_sequence(value: object) -> bool:
-    return isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    return isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 def _integer(value: Any) -> int | None:

@@ -44,12 +44,31 @@ class Plan:
         self._dtype = problem.dtype
         self._shape = problem.output
         self._strides = dense_strides(self._shape, ITEMSIZE[problem.dtype], layout)
+        self._ready: tuple[object, object] | None = None
+        """The forms of two NumPy operands that can go to the runner as they are."""
+        self._ready_out = self._expected(self._shape, self._strides)
 
     def __call__(self, *operands: Any, **options: Any) -> Any:
         raise NotImplementedError
 
     def __repr__(self) -> str:
         return f"<plan of {self.kernel} for {self.problem}>"
+
+    def _expected(self, shape: Shape, strides: Shape) -> object:
+        return shape, strides, STORAGE[self._dtype], True
+
+    def _run_ready(self, first: Array, second: Array, out: Any) -> Array:
+        """For operands in their ready forms. None if `out` needs the long way round."""
+        if out is None:
+            out = self._backend.empty(self._shape, self._strides, self._dtype)
+            return self._run(first, second, out)
+        if _form(out) == self._ready_out and out.flags.writeable:
+            if np.may_share_memory(out, first) or np.may_share_memory(out, second):
+                return None
+            if (result := self._run(first, second, out)) is not out:
+                out[...] = result
+            return out
+        return None
 
     def _reject(self, rule: str) -> OperandError:
         return OperandError(f"cannot run {self.problem.op}: {rule}")
@@ -121,21 +140,16 @@ class ConvPlan(Plan):
             empty = problem.input[0] == 0
             self._run = _nothing if empty else kernel.prepare(problem, device, constants)
         strides = dense_strides(problem.input, ITEMSIZE[problem.dtype], problem.layout)
-        self._ready = (problem.input, strides, STORAGE[problem.dtype], True)
-        self._ready_type: type | None = np.ndarray if kernel.backend == "cpu" else None
+        if kernel.backend == "cpu":
+            self._ready = (self._expected(problem.input, strides), None)
 
     def __call__(self, x: Any, out: Any = None, *, residual: Any = None) -> Any:
         for observe in OBSERVERS:
             observe(self)
-        backend = self._backend
-        if (
-            type(x) is self._ready_type
-            and out is None
-            and residual is None
-            and (x.shape, x.strides, x.dtype, x.flags.aligned) == self._ready
-        ):
-            return self._run(x, None, backend.empty(self._shape, self._strides, self._dtype))
-        layout = self.problem.layout
+        ready = (_form(x), _form(residual)) == self._ready
+        if ready and (result := self._run_ready(x, None, out)) is not None:
+            return result
+        backend, layout = self._backend, self.problem.layout
         with backend.scope(x):
             images = self._dense(self._borrow(x, "x", self.problem.input), layout)
             if residual is not None:
@@ -175,10 +189,22 @@ class MatmulPlan(Plan):
                 self._run = self._sum_of_nothing(kernel, device, constants)
             else:
                 self._run = kernel.prepare(problem, device, constants)
+        if kernel.backend == "cpu":
+            b = None if problem.constant_b else self._stack(problem.k, problem.n, problem.trans_b)
+            self._ready = (self._stack(problem.m, problem.k, problem.trans_a), b)
+
+    def _stack(self, rows: int, columns: int, trans: bool) -> object:
+        size = ITEMSIZE[self._dtype]
+        strides = (size, rows * size) if trans else (columns * size, size)
+        shape = (self.problem.batch, rows, columns)
+        return self._expected(shape, (rows * columns * size, *strides))
 
     def __call__(self, a: Any, b: Any = None, out: Any = None) -> Any:
         for observe in OBSERVERS:
             observe(self)
+        ready = (_form(a), _form(b)) == self._ready
+        if ready and (result := self._run_ready(a, b, out)) is not None:
+            return result
         problem, backend = self.problem, self._backend
         if problem.constant_b != (b is None):
             raise self._reject("b is required" if b is None else "this plan holds b as its weight")
@@ -241,6 +267,12 @@ def make_plan(
     if isinstance(problem, Conv2d):
         return ConvPlan(kernel, problem, device, weight, bias, activation, shared)
     return MatmulPlan(kernel, problem, device, weight, bias, activation, shared)
+
+
+def _form(operand: Any) -> object:
+    if type(operand) is np.ndarray:
+        return operand.shape, operand.strides, operand.dtype, operand.flags.aligned
+    return operand if operand is None else False
 
 
 def _nothing(_first: Array, _second: Array, result: Array) -> Array:

@@ -20,6 +20,7 @@ PaddingLike = int | str | Sequence[int | Sequence[int]]
 
 _CONV = Fields("plan conv2d")
 _MATMUL = Fields("plan matmul")
+_ANY = Fields("read a problem")
 
 
 @dataclass(frozen=True, init=False)
@@ -85,6 +86,9 @@ class Conv2d:
             if _CONV.one_of("padding", padding, ("same", "valid")) == "same":
                 return self._same(0), self._same(1)
             padding = 0
+        if type(padding) is int:
+            both = _CONV.pair("padding", padding, 0)
+            return both, both
         if not is_sequence(padding):
             padding = (padding, padding)
         if len(padding) != 2:
@@ -105,9 +109,8 @@ class Conv2d:
             _CONV.reject("weight", self.weight, rule)
 
     def _check_extent(self) -> None:
-        height, width = (
-            (self._padded(axis) - self._span(axis)) // self.stride[axis] + 1 for axis in (0, 1)
-        )
+        height = (self._padded(0) - self._span(0)) // self.stride[0] + 1
+        width = (self._padded(1) - self._span(1)) // self.stride[1] + 1
         if height < 1 or width < 1:
             rule = (
                 f"the dilated filter ({self._span(0)}x{self._span(1)}) must fit "
@@ -229,14 +232,13 @@ _FIELDS = {op: [field.name for field in dataclasses.fields(kind)] for op, kind i
 
 def problem_from_dict(description: Mapping[str, Any]) -> Problem:
     """The inverse of a problem's `to_dict`. Fields with a default may be left out."""
-    reader = Fields("read a problem")
-    if not isinstance(description, Mapping):
-        reader.reject("problem", description, "a problem is an object with an op and its fields")
+    if not isinstance(description, (dict, Mapping)):
+        _ANY.reject("problem", description, "a problem is an object with an op and its fields")
     arguments = dict(description)
-    op = reader.one_of("op", arguments.pop("op", None), OPS)
+    op = _ANY.one_of("op", arguments.pop("op", None), OPS)
     for field, value in arguments.items():
         if field not in _FIELDS[op]:
-            reader.reject(field, value, f"the fields of {op} are {', '.join(_FIELDS[op])}")
+            _ANY.reject(field, value, f"the fields of {op} are {', '.join(_FIELDS[op])}")
     for field in _REQUIRED[op]:
         if field not in arguments:
             raise ProblemError(f"cannot read a {op} problem: {field} is required", field)
@@ -251,5 +253,5 @@ def _to_dict(problem: Problem) -> dict[str, Any]:
 
 
 def _check_elements(reader: Fields, field: str, value: object, shape: Shape) -> None:
-    if math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
+    if (math.prod(shape) or math.prod(size or 1 for size in shape)) > MAX_ELEMENTS:
         reader.reject(field, value, f"a tensor of shape {shape} would exceed 2**48 elements")

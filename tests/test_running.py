@@ -295,7 +295,11 @@ P = kp.Conv2d(X.shape, W.shape)
         (lambda: kp.conv2d(X, W, max_error=1e-12), kp.NoKernelError, "error"),
         (lambda: kp.conv2d(X, W, kernel="cpu.direc"), kp.NoKernelError, "did you mean cpu.direct"),
         (lambda: kp.conv2d(X, W, kernel="cpu.gemm.packed"), kp.NoKernelError, "computes matmul"),
-        (lambda: kp.plan(P, W, None, "cpu.winograd.f4.streamed", exact=True), kp.NoKernelError, "exact"),
+        (
+            lambda: kp.plan(P, W, None, "cpu.winograd.f4.streamed", exact=True),
+            kp.NoKernelError,
+            "exact",
+        ),
         (lambda: kp.plan(P), kp.OperandError, "without weight"),
         (lambda: kp.plan(P, W)(X[:, :, 1:]), kp.OperandError, "x has shape"),
         (lambda: kp.plan("conv2d"), kp.ProblemError, "must be a Conv2d or a Matmul"),

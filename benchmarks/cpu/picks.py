@@ -1,4 +1,4 @@
-"""Plans and operands for the CPU benchmarks. Importing it also puts `timing` and `peers` in reach."""
+"""Plans and operands for the CPU benchmarks. It also puts `timing` and `peers` on the path."""
 
 import subprocess
 import sys

@@ -167,4 +167,12 @@ class SplitK(NativeMatmul):
         return blocked_cycles(problem, machine) + problem.batch * machine.threads * adding
 
 
-KERNELS = [Shuffled(), Lanes(), Folded(), Resident(), Unpacked(), PackedByMatrix("packed"), SplitK("split_k")]
+KERNELS = [
+    Shuffled(),
+    Lanes(),
+    Folded(),
+    Resident(),
+    Unpacked(),
+    PackedByMatrix("packed"),
+    SplitK("split_k"),
+]

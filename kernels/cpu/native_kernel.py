@@ -88,7 +88,9 @@ class NativeConv(NativeKernel[Conv2d]):
         return problem.depth * problem.groups * machine.padded(k // problem.groups)
 
     def _converts(self, problem: Conv2d) -> bool:
-        return self.layout not in (None, problem.layout) or problem.dtype != accumulator(problem.dtype)
+        return self.layout not in (None, problem.layout) or problem.dtype != accumulator(
+            problem.dtype
+        )
 
     def workspace(self, problem: Conv2d, device: Device) -> int:
         machine = Machine(device, problem.dtype)

@@ -1,6 +1,7 @@
 """Runs convolutions and products, on the kernel that the selector picks or the caller forces."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from .kernels import registry
 from .kernels.backend import Backend
-from .kernels.constraints import Constraints
+from .kernels.constraints import Constraints, constraints_of
 from .kernels.devices import Device
 from .kernels.errors import NoKernelError, OperandError
 from .kernels.fields import Fields
@@ -18,6 +19,10 @@ from .kernels.plans import Plan, make_plan
 from .kernels.problems import Conv2d, Matmul, PaddingLike, PairLike, Problem, Shape
 from .kernels.strides import dense_strides, has_strides, is_transposed, layout_of
 from .selector.dispatch import default_selector
+
+# Making these costs more than a small product does. A plan for a GPU belongs to that one GPU.
+_product = functools.lru_cache(256)(Matmul)
+_kept_plan = functools.lru_cache(256)(make_plan)
 
 
 def candidates(
@@ -29,7 +34,7 @@ def candidates(
 ) -> list[str]:
     """The names of the kernels that can run `problem` here. `device` is "cpu" or "cuda"."""
     _check_problem("list candidates", problem)
-    constraints = Constraints(max_workspace, max_error, exact)
+    constraints = constraints_of(max_workspace, max_error, exact)
     here = _backend_named(device or "cpu").device()
     return [
         name
@@ -56,7 +61,7 @@ def plan(
     without them, on `device` ("cpu" or "cuda"), or where the forced kernel runs.
     """
     _check_problem("plan", problem)
-    constraints = Constraints(max_workspace, max_error, exact)
+    constraints = constraints_of(max_workspace, max_error, exact)
     if isinstance(problem, Matmul) and weight is not None:
         problem = dataclasses.replace(problem, constant_b=True)
     constant = bias if weight is None else weight
@@ -93,7 +98,7 @@ def conv2d(
     Every call prepares the weights anew, and the choice of kernel counts that. For many calls
     with the same weights, `plan` is faster.
     """
-    constraints = Constraints(max_workspace, max_error, exact)
+    constraints = constraints_of(max_workspace, max_error, exact)
     backend = registry.backend_of(x)
     with backend.scope(x):
         images, filters = backend.borrow(x, "x"), backend.borrow(weight, "weight")
@@ -116,16 +121,16 @@ def matmul(
     exact: bool = False,
 ) -> Any:
     """The matrix product, with the shapes and broadcasting of `numpy.matmul`."""
-    constraints = Constraints(max_workspace, max_error, exact)
+    constraints = constraints_of(max_workspace, max_error, exact)
     backend = registry.backend_of(a)
     with backend.scope(a):
         left, right = backend.borrow(a, "a"), backend.borrow(b, "b")
         shape, left, right = _as_stacks(backend, left, right, fold=kernel is None)
         (batch, m, k), n, dtype = left.shape, right.shape[2], backend.dtype(left)
-        problem = Matmul(m, n, k, batch, is_transposed(left), is_transposed(right), dtype)
+        problem = _product(m, n, k, batch, is_transposed(left), is_transposed(right), dtype)
         here = backend.device()
         chosen = _kernel_for(problem, here, constraints, kernel, one_shot=True)
-        run = make_plan(chosen, problem, here)
+        run = (_kept_plan if backend.name == "cpu" else make_plan)(chosen, problem, here)
         if out is None:
             return backend.lend(run(left, right).reshape(shape), a)
         target = backend.borrow(out, "out")

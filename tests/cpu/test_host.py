@@ -19,7 +19,10 @@ def large_host(monkeypatch):
 @pytest.mark.parametrize(
     ("files", "quotas"),
     [
-        ({"cgroup": "0::/pod/app", "pod/cpu.max": "200000 100000", "pod/app/cpu.max": "max 1"}, [2]),
+        (
+            {"cgroup": "0::/pod/app", "pod/cpu.max": "200000 100000", "pod/app/cpu.max": "max 1"},
+            [2],
+        ),
         ({"cgroup": "0::/", "cpu.max": "150000 100000"}, [2]),
         (
             {
@@ -50,7 +53,9 @@ def test_the_tightest_limit_holds(large_host, monkeypatch):
     assert host.describe_host().name.endswith("-5t")
 
 
-@pytest.mark.parametrize(("name", "value"), [("KERNELPICK_THREADS", "0"), ("KERNELPICK_ISA", "mmx")])
+@pytest.mark.parametrize(
+    ("name", "value"), [("KERNELPICK_THREADS", "0"), ("KERNELPICK_ISA", "mmx")]
+)
 def test_a_bad_setting_is_named(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(kp.DeviceError, match=f"{name}={value}"):

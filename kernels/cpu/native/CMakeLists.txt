@@ -26,6 +26,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND isas avx2 avx512)
   set(avx2_flags -mavx2 -mfma)
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # GCC would park pointers in spare vector registers, and fetch them through the multipliers' ports.
+    list(APPEND avx512_flags -mtune-ctrl=^inter_unit_moves_to_vec,^inter_unit_moves_from_vec)
+  endif()
 endif()
 
 add_library(kernelpick_cpu INTERFACE)

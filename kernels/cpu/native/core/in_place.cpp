@@ -12,20 +12,22 @@ void multiply_in_place(const InPlace<T>& panel, Index row, Index count, Streams&
     else return Whole<T>{};
   }();
   const char *first = streams.at[0], *second = streams.at[1], *third = streams.at[2];
-  const Index a_column = panel.a_column, b_row = panel.b_row, end = panel.depth * a_column;
+  const Index a_row = panel.a_row, a_column = panel.a_column, b_row = panel.b_row;
   for (; count; --count, row += MR) {
     Tile<T, MR, NV> tile;
-    const T* a[MR];
-    KP_UNROLL for (int i = 0; i < MR; ++i) a[i] = panel.a + (row + i) * panel.a_row;
-    const T* b = panel.b;
-    Index p = 0;
+    // A pointer to every row would leave no registers for the streams.
+    constexpr int kHalf = (MR + 1) / 2;
+    const T *upper = panel.a + row * a_row, *lower = upper + kHalf * a_row, *b = panel.b;
+    Index left = panel.depth;
     do {
+      const T* a[MR];
+      KP_UNROLL for (int i = 0; i < MR; ++i) a[i] = (i < kHalf ? upper : lower) + i % kHalf * a_row;
       prefetch_to_l2(first), first += streams.step[0];
       prefetch_to_l2(second), second += streams.step[1];
       prefetch_to_l2(third), third += streams.step[2];
-      tile.step(a, p, b, last);
-      b += b_row;
-    } while ((p += a_column) != end);
+      tile.step(a, 0, b, last);
+      upper = opaque(upper + a_column), lower = opaque(lower + a_column), b = opaque(b + b_row);
+    } while (--left);
     T* c = panel.c + row * panel.c_row;
     if (panel.accumulate) tile.add(c, panel.c_row, last);
     tile.write(c, panel.c_row, last);
