@@ -1,6 +1,7 @@
 """Puts one worker's application together."""
 
 import functools
+import gc
 import sys
 from typing import Any
 
@@ -17,6 +18,7 @@ from .settings import Settings
 from .state import State
 
 _SWITCH_INTERVAL_S = 0.0005  # The longest that a reload, in its thread, holds up the event loop.
+_COLLECT_AFTER = 5000  # New objects. Remembered answers are many, and form no cycles.
 
 
 async def _unrouted(request: Request, error: Any) -> Response:
@@ -32,10 +34,15 @@ async def _invalid(request: Request, error: Any) -> Response:
     return respond(reply_to(Refusal(422, f"cannot read {field}: {first['msg']}", field)))
 
 
-def create_app() -> FastAPI:
+async def _leave_to_gate(request: Request, error: Exception) -> Response:
+    raise error
+
+
+def create_app() -> Gate:
     settings = Settings.from_environment()
     logs.configure(settings)
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    gc.set_threshold(_COLLECT_AFTER)
     state = State(settings)
     app = FastAPI(
         title="kernelpick",
@@ -43,11 +50,14 @@ def create_app() -> FastAPI:
         lifespan=state.running,
         docs_url=None,  # Both pages would load scripts from the internet.
         redoc_url=None,
-        exception_handlers={HTTPException: _unrouted, RequestValidationError: _invalid},
+        exception_handlers={
+            HTTPException: _unrouted,
+            RequestValidationError: _invalid,
+            Exception: _leave_to_gate,
+        },
     )
     app.state.service = state
     for routes in (select, protocol, data, operate):
         app.include_router(routes.router)
-    app.add_middleware(Gate, settings=settings, selects=select.handlers(state.answers, settings))
     app.openapi = functools.cache(lambda: openapi.document(app))  # type: ignore[method-assign]
-    return app
+    return Gate(app, settings, select.handlers(state.answers, settings))

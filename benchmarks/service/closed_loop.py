@@ -17,6 +17,7 @@ from kernelpick.kernels import registry
 from kernelpick.kernels.constraints import DEFAULT
 from kernelpick.kernels.problems import Problem
 from kernelpick.selector.profiling.measure import contenders
+from kernelpick.selector.profiling.race import standings
 from kernelpick.selector.profiling.worker import Worker
 from kernelpick.selector.store.records import times_of
 from kernelpick.selector.workloads.sampler import suite, tasks
@@ -24,11 +25,11 @@ from kernelpick.selector.workloads.sampler import suite, tasks
 BACKEND = registry.backend("cpu")
 _REQUESTS = 200  # In each second.
 _LARGEST_FLOPS = 1e9
-_RACES = 3
+_RACES = 5
 
 
 def oracle(problem: Problem, chosen: set[str], worker: Worker) -> dict[str, float]:
-    """Each kernel's median over several races, in which the chosen ones always run."""
+    """Each kernel's time over several races, in which the chosen ones always run."""
     device = BACKEND.device()
     usable = [
         k
@@ -37,19 +38,20 @@ def oracle(problem: Problem, chosen: set[str], worker: Worker) -> dict[str, floa
     ]
     kernels = contenders(problem, device, usable)
     kernels += [kernel for kernel in map(registry.kernel, chosen) if kernel not in kernels]
-    races = []
-    for _ in range(_RACES):
-        races.append(times := times_of(worker.measure(problem, kernels, 60, math.inf)))
-        kernels = [
-            k for k in kernels if k.name in chosen or times[k.name] < 1.5 * min(times.values())
-        ]
-    return {k.name: float(np.median([race[k.name] for race in races])) for k in kernels}
+    repeats: dict[str, dict[int, float]] = {}
+    for turn in range(_RACES):
+        for name, ms in times_of(worker.measure(problem, kernels, 60, math.inf)).items():
+            repeats.setdefault(name, {})[turn] = ms
+        times = standings(repeats)
+        limit = 1.3 * min(times.values())
+        kernels = [k for k in kernels if k.name in chosen or times[k.name] < limit]
+    return times
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", type=int, default=100)
-    parser.add_argument("--seconds", type=int, default=30)
+    parser.add_argument("--shapes", type=int, default=50)
+    parser.add_argument("--seconds", type=int, default=60)
     parser.add_argument("--seed", type=int, default=2024)
     options = parser.parse_args()
     known = {task.problem for task in suite()}
@@ -76,14 +78,14 @@ def main() -> None:
             index: oracle(problems[index], {c["kernel"] for i, c in asked if i == index}, worker)
             for index in {index for index, _ in asked}
         }
-    print_header("second", "answered from measurements", "of the oracle")
+    print_header("second", "answered from measurements", "of the oracle", "by total time")
     for second in range(0, len(seconds), max(1, options.seconds // 6)):
         answers = seconds[second]
         measured = np.mean([choice["source"] == "measured" for _, choice in answers])
-        score = np.mean(
-            [min(times[i].values()) / times[i][choice["kernel"]] for i, choice in answers]
-        )
-        print_row([second, f"{measured:.0%}", f"{score:.1%}"])
+        best = np.array([min(times[index].values()) for index, _ in answers])
+        taken = np.array([times[index][choice["kernel"]] for index, choice in answers])
+        scores = np.mean(best / taken), best.sum() / taken.sum()
+        print_row([second, f"{measured:.0%}", *(f"{score:.1%}" for score in scores)])
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from harness import Connection, new_shapes, print_header, print_row, tuned_servi
 from kernelpick.selector.workloads.sampler import suite
 
 BATCH = 256
-_NEW = 100_000  # Several times what any cache holds, so that none of them is ever found there.
+_NEW = 30_000  # Shapes for a second of load: more than are answered in it.
 _SCRIPT = """
 local requests, next = {}, 0
 function init(args)
@@ -78,43 +78,47 @@ def requests_a_second(url: str, bodies: list[Any], folder: Path, seconds: int) -
     return float(re.findall(r"Requests/sec: +([\d.]+)", text)[0])
 
 
+def bodies_of(problems: list[Any], batched: bool) -> list[Any]:
+    if not batched:
+        return [{"problem": problem} for problem in problems]
+    starts = range(0, len(problems) - BATCH + 1, BATCH)
+    return [{"problems": problems[start : start + BATCH]} for start in starts]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    layers = [task.problem.to_dict() for task in suite()]
-    new = list(itertools.islice(new_shapes(), _NEW))
-    with tempfile.TemporaryDirectory() as name, empty_server() as baseline:
-        folder = Path(name)
-        with tuned_service() as server:
-            loads = {"empty route": (baseline, [{"problem": p} for p in layers], 1)}
-            for stream, problems in (
-                (f"{len(layers):,} network layers", layers),
-                ("new shapes", new),
-            ):
-                starts = range(0, len(problems) - BATCH, BATCH)
-                batches = [{"problems": problems[start : start + BATCH]} for start in starts]
-                singles = [{"problem": problem} for problem in problems]
-                loads[f"select, {stream}"] = f"{server.url}/v1/select", singles, 1
-                loads[f"batches of {BATCH}, {stream}"] = (
-                    f"{server.url}/v1/select/batch",
-                    batches,
-                    BATCH,
-                )
-            for url, bodies, _ in loads.values():
-                requests_a_second(url, bodies, folder, 1)  # To warm up.
-            rates: dict[str, list[float]] = {load: [] for load in loads}
-            for _, (load, (url, bodies, size)) in itertools.product(
-                range(options.rounds), loads.items()
-            ):
-                rates[load].append(size * requests_a_second(url, bodies, folder, options.seconds))
-    print_header("load", "decisions a second", "of the empty route", "of select")
-    medians = {load: statistics.median(values) for load, values in rates.items()}
-    for load, rate in medians.items():
-        single = medians.get(f"select, {load.partition(', ')[2]}")
-        share = f"{rate / medians['empty route']:.0%}"
-        print_row([load, f"{rate:,.0f}", share, f"{rate / single:.1f}x" if single else ""])
+    layers, new = [task.problem.to_dict() for task in suite()], new_shapes()
+    streams = {
+        f"{len(layers):,} network layers": lambda: layers,
+        "never the same shape": lambda: list(itertools.islice(new, _NEW * options.seconds)),
+    }
+    with tempfile.TemporaryDirectory() as name, empty_server() as baseline, tuned_service() as ours:
+        loads = [
+            (baseline, False),
+            (f"{ours.url}/v1/select", False),
+            (f"{ours.url}/v1/select/batch", True),
+        ]
+        connection = Connection(ours.url)
+        for url, batched in loads[1:]:
+            for body in bodies_of(layers, batched):
+                connection.post(url.removeprefix(ours.url), body)
+        print_header("problems", "empty route", "select", "of empty", "batches", "of select")
+        for stream, problems in streams.items():
+            rounds = [
+                [
+                    requests_a_second(
+                        url, bodies_of(problems(), batched), Path(name), options.seconds
+                    )
+                    for url, batched in loads
+                ]
+                for _ in range(options.rounds)
+            ]
+            bare, single, batch = map(statistics.median, zip(*rounds, strict=True))
+            cells = [f"{bare:,.0f}", f"{single:,.0f}", f"{single / bare:.0%}"]
+            print_row([stream, *cells, f"{BATCH * batch:,.0f}", f"{BATCH * batch / single:.1f}x"])
 
 
 if __name__ == "__main__":
