@@ -25,7 +25,8 @@ linux = pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="o
 
 
 def test_it_profiles_what_is_asked_for_and_retrains_on_enough_new_problems(tmp_path):
-    with Server(tmp_path, "--learn", learn_max_contention=1) as server:
+    # No shipped model is for this thread count, so every answer is in doubt.
+    with Server(tmp_path, "--learn", learn_max_contention=1, threads=1) as server:
         assert server.select(square(23)).json()["source"] != "measured"
         eventually(lambda: server.select(square(24)).json()["source"] == "measured")
         server.http.post("/v1/timings", content=timings_csv("remote", range(2, 200, 2)))
