@@ -40,7 +40,8 @@ _SELECTORS: "weakref.WeakSet[Selector]" = weakref.WeakSet()
 class Selector:
     """A device's first select reads its state. Later ones never wait, even during a `reload`."""
 
-    def __init__(self, location: str | Path | None = None) -> None:
+    def __init__(self, location: str | Path | None = None, *, cached: bool = True) -> None:
+        self._cached = cached
         self.location: str | Path | None = location or default_location()
         """None for a selector without a database."""
         self._given: Model | None = None
@@ -84,7 +85,9 @@ class Selector:
         if (choice := cache.get(key)) is None:
             if len(cache) >= CACHED_CHOICES:
                 cache.clear()  # An answer takes microseconds: keeping the recent ones costs more.
-            cache[key] = choice = chooser.choose(problem, request)
+            choice = chooser.choose(problem, request)
+            if self._cached:
+                cache[key] = choice
         return choice
 
     def state(self, device: DeviceLike = None) -> State:

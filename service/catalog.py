@@ -125,7 +125,9 @@ class Catalog:
         self._reload_s = time.monotonic() - start if self.up else 0.0
 
     def _load(self, device: Device) -> None:
-        entry = Entry(device, Selector())
+        # Workers remember answers themselves. Cached choices would also refer back to their
+        # selector, and keep a replaced one in memory until a full collection.
+        entry = Entry(device, Selector(cached=self._only_here))
         try:
             entry.selector.reload(device)
         except DatabaseError:
