@@ -12,7 +12,7 @@ from .errors import DeviceError, KernelpickWarning, NoKernelError, ProblemError
 from .kernel import Kernel
 
 # Each is a package beside this file that defines BACKEND.
-BACKENDS = ("cpu",)
+BACKENDS = ("cpu", "cuda")
 
 ENTRY_POINTS = "kernelpick.kernels"
 

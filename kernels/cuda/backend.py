@@ -1,0 +1,91 @@
+"""NVIDIA GPUs from Turing on, through CuPy."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backend import Backend, Stopwatch
+from ..devices import Device
+from ..dtypes import NAMES, STORAGE
+from ..kernel import Kernel
+from ..problems import Shape
+from . import arrays, batched, cublas, dot, driver, elementwise, gemm, gpus, interop, strassen
+from .arrays import GpuArray
+from .stopwatch import EventStopwatch
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    profile_max_flops = 1e13
+    profile_dtypes = ("float32",) * 4 + ("float16",) * 2 + ("bfloat16",) * 2 + ("float64",)
+
+    def kernels(self) -> Sequence[Kernel[Any]]:
+        modules = (gemm, dot, batched, strassen, cublas)
+        return [kernel for module in modules for kernel in module.KERNELS]
+
+    def device(self) -> Device:
+        return driver.describe(driver.ordinal())
+
+    def described(self) -> Sequence[Device]:
+        """Well-known GPUs, for which any machine can answer queries."""
+        return gpus.DESCRIBED
+
+    def check(self, device: Device) -> None:
+        gpus.check(device)
+
+    def scope(self, operand: object) -> contextlib.AbstractContextManager[object]:
+        return interop.scope(operand)
+
+    def borrow(self, operand: object, name: str) -> GpuArray:
+        return interop.borrow(operand, name)
+
+    def lend(self, array: GpuArray, like: object) -> Any:
+        return interop.lend(array, like)
+
+    def dtype(self, array: GpuArray) -> str:
+        return array.dtype
+
+    def empty(self, shape: Shape, strides: Shape, dtype: str) -> GpuArray:
+        return arrays.allocate(shape, strides, dtype)
+
+    def copy(self, target: GpuArray, source: GpuArray) -> None:
+        elementwise.copy(target, source)
+
+    def broadcast(self, array: GpuArray, shape: Shape) -> GpuArray:
+        return array.broadcast(shape)
+
+    def overlaps(self, first: GpuArray, second: GpuArray) -> bool:
+        lows, highs = zip(first.bounds(), second.bounds(), strict=True)
+        return bool(max(lows) < min(highs))
+
+    def aligned(self, array: GpuArray) -> bool:
+        return all(value % array.itemsize == 0 for value in (array.address, *array.strides))
+
+    def writable(self, array: GpuArray) -> bool:
+        """GPU arrays have no read-only flag, but the elements of a broadcast one coincide."""
+        return array.size == 0 or all(stride or size == 1 for size, stride in array.axes())
+
+    def upload(self, array: NDArray[Any]) -> GpuArray:
+        uploaded = arrays.allocate(array.shape, array.strides, NAMES[array.dtype])
+        driver.transfer(uploaded.address, array.ctypes.data, array.nbytes, "HostToDevice")
+        return uploaded
+
+    def download(self, array: GpuArray) -> NDArray[Any]:
+        if array.size == 0:
+            return np.empty(array.shape, STORAGE[array.dtype])
+        low, high = array.bounds()
+        if high - low > 2 * array.nbytes:
+            return self.download(elementwise.dense_copy(array))
+        memory = np.empty(high - low, np.uint8)
+        driver.transfer(memory.ctypes.data, low, high - low, "DeviceToHost")
+        offset = array.address - low
+        return np.ndarray(array.shape, STORAGE[array.dtype], memory, offset, array.strides)
+
+    def stopwatch(self, plan: Callable[..., Any], operands: Sequence[GpuArray]) -> Stopwatch:
+        return EventStopwatch(plan, operands)
+
+    def healthy(self) -> bool:
+        return driver.healthy()
