@@ -1,0 +1,79 @@
+"""torch's CPU build, with tensors that lie in the simulator's memory and claim to be CUDA's."""
+
+import contextlib
+import math
+import weakref
+from types import SimpleNamespace
+
+import numpy as np
+import torch as real
+
+from .fake_cupy import World
+from .machine import GLOBAL_BIT
+
+
+class CudaTensor(real.Tensor):
+    is_cuda = True
+
+    def data_ptr(self):
+        return super().data_ptr() | GLOBAL_BIT
+
+    def get_device(self):
+        return World.state.gpu
+
+    def cpu(self):
+        return self.as_subclass(real.Tensor).clone()
+
+
+def _tensor_at(address, nbytes, dtype, owner):
+    if nbytes == 0:
+        return real.empty(0, dtype=dtype).as_subclass(CudaTensor)
+    memory = World.machine.bytes_at(address, nbytes)
+    weakref.finalize(memory, id, owner)  # Keeps the owner for as long as the tensor's storage.
+    return real.from_numpy(memory).view(dtype).as_subclass(CudaTensor)
+
+
+def empty(*size, dtype, device):
+    assert device in ("cuda", f"cuda:{World.state.gpu}")
+    nbytes = math.prod(size) * dtype.itemsize
+    owner, address = World.machine.allocate(nbytes)
+    return _tensor_at(address, nbytes, dtype, owner).view(size)
+
+
+def as_tensor(data, device):
+    if isinstance(data, real.Tensor):
+        flat = empty(data.numel(), dtype=data.dtype, device=device)
+        return flat.as_strided(data.shape, data.stride()).copy_(data)
+    interface = data.__cuda_array_interface__
+    dtype = np.dtype(interface["typestr"])
+    nbytes = math.prod(interface["shape"]) * dtype.itemsize
+    return _tensor_at(interface["data"][0], nbytes, getattr(real, dtype.name), data)
+
+
+class Stream:
+    def __init__(self, pointer=None):
+        self.cuda_stream = id(self) if pointer is None else pointer
+
+
+_streams = [Stream(0)]
+
+
+@contextlib.contextmanager
+def stream(stream):
+    _streams.append(stream)
+    try:
+        yield
+    finally:
+        _streams.pop()
+
+
+class Torch:
+    empty = staticmethod(empty)
+    as_tensor = staticmethod(as_tensor)
+    cuda = SimpleNamespace(Stream=Stream, stream=stream, current_stream=lambda device: _streams[-1])
+
+    def __getattr__(self, name):
+        return getattr(real, name)
+
+
+torch = Torch()

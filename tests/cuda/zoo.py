@@ -1,0 +1,142 @@
+"""Enrols every CUDA kernel in the shared cases, with dtypes, layouts and epilogues in rotation."""
+
+import itertools
+from collections import Counter
+
+import cases
+import numpy as np
+import pytest
+
+from kernelpick.kernels import dtypes, reference
+from kernelpick.kernels.constraints import ANY_ERROR
+from kernelpick.kernels.cuda import BACKEND, arrays
+from kernelpick.kernels.kernel import ACTIVATIONS
+from kernelpick.kernels.plans import make_plan
+from kernelpick.kernels.problems import LAYOUTS, Matmul, problem_from_dict
+
+TURING, *_, HOPPER = BACKEND.described()
+
+KERNELS = {kernel.name: kernel for kernel in BACKEND.kernels()}
+MATMUL = [name for name, kernel in KERNELS.items() if kernel.op == "matmul"]
+CONV = [name for name, kernel in KERNELS.items() if kernel.op == "conv2d"]
+
+# Sizes that take the paths of aligned operands, which few of the shared cases do.
+PRODUCTS = cases.PRODUCTS | {
+    "aligned past every tile": Matmul(136, 264, 168, 2),
+    "aligned and transposed": Matmul(72, 136, 136, trans_a=True, trans_b=True),
+    "aligned and deep": Matmul(40, 72, 1096, trans_b=True),
+    "aligned, deep and transposed": Matmul(24, 40, 520, 2, trans_a=True),
+    "aligned vectors": Matmul(3, 21, 520, 2, trans_b=True),
+    "whole blocks of small matrices": Matmul(8, 8, 8, 259, trans_b=True),
+    "unequal small matrices": Matmul(33, 20, 47, 3, trans_a=True),
+    "the largest small matrices": Matmul(64, 64, 64, 3),
+}
+CONVOLUTIONS = cases.CONVOLUTIONS
+
+
+def changed(problem, **fields):
+    return problem_from_dict(problem.to_dict() | fields)
+
+
+def accepts(kernel, problem, device):
+    return ANY_ERROR.exclusion(kernel, problem, device) is None
+
+
+def forms(kernel, problem, device):
+    """The problem in each dtype and layout in which the kernel takes it."""
+    layouts = [{"layout": layout} for layout in LAYOUTS] if problem.op == "conv2d" else [{}]
+    every = (changed(problem, dtype=dtype, **more) for dtype in dtypes.STORAGE for more in layouts)
+    return [form for form in every if accepts(kernel, form, device)]
+
+
+def enrolled(kernel, device):
+    """(name, problem, options of `check`) for one form of each case that the kernel takes."""
+    table = PRODUCTS if kernel.op == "matmul" else CONVOLUTIONS
+    taken = ((name, forms(kernel, problem, device)) for name, problem in table.items())
+    activations = itertools.cycle((*ACTIVATIONS, None, None))
+    used = Counter()
+    for turn, (name, choices) in enumerate(item for item in taken if item[1]):
+        first = (turn + len(kernel.name)) % len(choices)
+        problem = min(choices[first:] + choices[:first], key=lambda form: used[form.dtype])
+        used[problem.dtype] += 1
+        residual = problem.op == "conv2d" and not problem.max_pool and turn % 3 == 0
+        options = {"bias": turn % 5 != 4, "activation": next(activations), "residual": residual}
+        yield name, problem, options
+
+
+def takers(problem, device):
+    """Every kernel that takes the problem."""
+    found = [kernel for kernel in KERNELS.values() if accepts(kernel, problem, device)]
+    assert found
+    return found
+
+
+def taken_by(name, problem, device):
+    """The kernel, and the problem in the first dtype and layout in which it takes it."""
+    kernel = KERNELS[name]
+    choices = [problem] if accepts(kernel, problem, device) else forms(kernel, problem, device)
+    if not choices:
+        pytest.skip(ANY_ERROR.exclusion(kernel, problem, device))
+    return kernel, choices[0]
+
+
+# From the cheapest. All have sizes for which kernels take their aligned paths.
+_SMALL = [
+    *(Matmul(size, size, size, 2, trans_b=True) for size in (8, 16, 64)),
+    Matmul(4, 8, 520, 2, trans_b=True),
+]
+
+
+def smallest(name, device):
+    """The kernel, and a small problem that it takes."""
+    kernel = KERNELS[name]
+    for problem in _SMALL:
+        if problem.op == kernel.op and forms(kernel, problem, device):
+            return taken_by(name, problem, device)
+    return pytest.skip(f"{device.name} cannot run it")
+
+
+class Call:
+    """A plan with random operands. `disguise` changes how each array lies in the GPU's memory."""
+
+    def __init__(self, kernel, problem, device, disguise=lambda array: array):
+        self.kernel, self.problem = kernel, problem
+        rng, dtype, layout = np.random.default_rng(0), problem.dtype, getattr(problem, "layout", "")
+        if problem.op == "conv2d":
+            first = cases.random_array(rng, problem.input, dtype, layout)
+            second = cases.random_array(rng, problem.weight, dtype)
+        else:
+            batch, m, n = problem.output
+            first = cases.random_matrices(rng, batch, m, problem.k, dtype, problem.trans_a)
+            second = cases.random_matrices(rng, batch, problem.k, n, dtype, problem.trans_b)
+        bias = cases.random_array(rng, (problem.output[1 if layout else 2],), dtype)
+        self.hosts = [first, second, bias]
+        *self.operands, self.bias = (disguise(BACKEND.upload(array)) for array in self.hosts)
+        self.weight = self.operands.pop() if layout or problem.constant_b else None
+        self.out = disguise(arrays.empty(problem.output, dtype, layout))
+        self.plan = make_plan(kernel, problem, device, self.weight, self.bias)
+
+    def __call__(self):
+        return dtypes.widen(BACKEND.download(self.plan(*self.operands, out=self.out)))
+
+    def reference(self, first):
+        if self.problem.op == "conv2d":
+            return reference.conv2d(self.problem, first, *self.hosts[1:])
+        return reference.matmul(first, *self.hosts[1:])
+
+    def check(self, result, scale=1):
+        """`scale` is what the first operand was multiplied by."""
+        expected = self.reference(dtypes.widen(self.hosts[0]) * scale)
+        size = abs(scale) * np.sqrt(self.problem.depth)
+        cases.assert_close(result, expected, self.kernel.error(self.problem), size, tail=40)
+
+
+def check_all(kernel, device, trials):
+    if not trials:
+        pytest.skip(f"{device.name} cannot run it")
+    for name, problem, options in trials:
+        try:
+            cases.check(kernel, problem, device, **options)
+        except Exception as error:
+            error.add_note(f"{name}: {problem}, {options}")
+            raise
