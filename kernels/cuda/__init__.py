@@ -1,5 +1,32 @@
 """The CUDA back end. Only running a kernel imports CuPy."""
 
+from . import (
+    batched,
+    cublas,
+    cudnn,
+    depthwise,
+    direct,
+    dot,
+    gemm,
+    im2col,
+    im2win,
+    implicit_gemm,
+    strassen,
+    winograd,
+)
 from .backend import CudaBackend
 
-BACKEND = CudaBackend()
+BACKEND = CudaBackend(
+    *gemm.KERNELS,
+    *dot.KERNELS,
+    *batched.KERNELS,
+    *strassen.KERNELS,
+    *cublas.KERNELS,
+    *winograd.KERNELS,
+    *im2win.KERNELS,
+    *implicit_gemm.KERNELS,
+    *im2col.KERNELS,
+    *depthwise.KERNELS,
+    *direct.KERNELS,
+    *cudnn.KERNELS,
+)

@@ -12,19 +12,21 @@ from ..devices import Device
 from ..dtypes import NAMES, STORAGE
 from ..kernel import Kernel
 from ..problems import Shape
-from . import arrays, batched, cublas, dot, driver, elementwise, gemm, gpus, interop, strassen
+from . import arrays, driver, elementwise, gpus, interop
 from .arrays import GpuArray
 from .stopwatch import EventStopwatch
 
 
 class CudaBackend(Backend):
     name = "cuda"
-    profile_max_flops = 1e13
+    profile_max_flops = 3e11  # Checking results on the host, not the GPU, sets this limit.
     profile_dtypes = ("float32",) * 4 + ("float16",) * 2 + ("bfloat16",) * 2 + ("float64",)
 
+    def __init__(self, *kernels: Kernel[Any]) -> None:
+        self._kernels = kernels
+
     def kernels(self) -> Sequence[Kernel[Any]]:
-        modules = (gemm, dot, batched, strassen, cublas)
-        return [kernel for module in modules for kernel in module.KERNELS]
+        return self._kernels
 
     def device(self) -> Device:
         return driver.describe(driver.ordinal())

@@ -20,8 +20,10 @@ _OLDEST_CUPY = 14
 # Whether the call in progress was given a torch tensor, and so takes its memory from torch.
 _ON_TORCH = contextvars.ContextVar("on_torch", default=False)
 
-# A graph replays the addresses that it captured, and CuPy's pool knows nothing of graphs.
-_CAPTURED: list[object] = []
+# A graph replays the addresses that it captured, and CuPy's pool knows nothing of graphs. So a call
+# that is being captured gets a pool of its own, which nothing else ever draws from or frees.
+_CALL: contextvars.ContextVar[object] = contextvars.ContextVar("call", default=None)
+_CAPTURED: dict[object, Any] = {}
 
 
 @functools.cache
@@ -109,12 +111,17 @@ def on_gpu(gpu: int, torch_stream: bool) -> Iterator[None]:
     cuda = cupy().cuda
     with contextlib.ExitStack() as stack:
         stack.enter_context(cuda.Device(gpu))
+        stack.callback(_CALL.reset, _CALL.set(object()))
         if torch_stream:
             handle = torch().cuda.current_stream(gpu).cuda_stream
             foreign = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
             stack.enter_context(cuda.Stream.from_external(foreign))
             stack.callback(_ON_TORCH.reset, _ON_TORCH.set(True))
         yield
+
+
+def on_torch() -> bool:
+    return _ON_TORCH.get()
 
 
 def allocate(count: int, dtype: str, gpu: int) -> tuple[Any, int]:
@@ -125,13 +132,16 @@ def allocate(count: int, dtype: str, gpu: int) -> tuple[Any, int]:
     """
     nbytes = count * ITEMSIZE[dtype]
     with attempt(f"allocate {nbytes} bytes on GPU {gpu}"):
-        if _ON_TORCH.get():
+        if on_torch():
             library = torch()
             tensor = library.empty(count, dtype=getattr(library, dtype), device=f"cuda:{gpu}")
             return tensor, tensor.data_ptr()
-        memory = cupy().cuda.alloc(nbytes)
+        cuda = cupy().cuda
         if capturing(stream()):
-            _CAPTURED.append(memory)
+            pool = _CAPTURED.setdefault(_CALL.get() or object(), cuda.MemoryPool())
+            memory = pool.malloc(nbytes)
+        else:
+            memory = cuda.alloc(nbytes)
         return memory, memory.ptr
 
 

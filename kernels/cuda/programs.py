@@ -20,7 +20,6 @@ from .costs import ceil_div
 
 SOURCE = Path(__file__).parent / "source"
 OPTIONS = ("--std=c++17", f"-I{SOURCE}")
-ELEMENTWISE_THREADS = 256
 
 CTYPE = {"float32": "float", "float64": "double", "float16": "Half", "bfloat16": "BFloat16"}
 
@@ -74,7 +73,7 @@ class Program:
     file: str
     type: str
     parameters: tuple[Any, ...]
-    threads: int = ELEMENTWISE_THREADS
+    threads: int = 256
     shared_bytes: int = 0
     generated: str = ""
     """C++ that `file` needs before it."""

@@ -1,7 +1,7 @@
 """Launches gemm.cu, for products and for convolutions."""
 
+import dataclasses
 import functools
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..devices import Device
@@ -99,7 +99,7 @@ def matrices(operand: GpuArray, depth_major: bool) -> Matrices:
     return Matrices(operand.address, batch, outer if depth_major else depth, operand.shape[1])
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Tiling:
     """A block's tile of the result, its warps' tiles, and the ring of operand tiles."""
 
@@ -118,6 +118,10 @@ class Tiling:
     @property
     def threads(self) -> int:
         return 32 * (self.rows // self.warp_rows) * (self.columns // self.warp_columns)
+
+    @functools.cached_property
+    def transposed(self) -> "Tiling":
+        return dataclasses.replace(self, rows=self.columns, columns=self.rows)
 
     def depth(self, dtype: str) -> int:
         return self.depth_bytes // ITEMSIZE[dtype]
@@ -244,13 +248,16 @@ def parts_bytes(parts: int, elements: int, dtype: str) -> int:
 
 
 SIMT_128 = Tiling(SIMT, 128, 128, 32, 64, 64, 2)
+SIMT_128_64 = Tiling(SIMT, 128, 64, 32, 64, 64, 2)
 SIMT_64 = Tiling(SIMT, 64, 64, 32, 32, 64, 3)
 SIMT_32 = Tiling(SIMT, 32, 32, 16, 32, 64, 3)
 MMA_256 = Tiling(MMA, 128, 256, 64, 64, 64, 3)
 MMA_128 = Tiling(MMA, 128, 128, 64, 32, 64, 3)
+MMA_128_64 = Tiling(MMA, 128, 64, 64, 32, 64, 3)
 MMA_64 = Tiling(MMA, 64, 64, 32, 32, 128, 3)
 MMA_32 = Tiling(MMA, 32, 32, 16, 32, 64, 2)
 TF32_128 = Tiling(TF32, 128, 128, 64, 32, 64, 4)
 TF32_64 = Tiling(TF32, 64, 64, 32, 32, 128, 3)
 TF32X3_128 = Tiling(TF32X3, 128, 128, 64, 32, 64, 4)
+TF32X3_128_64 = Tiling(TF32X3, 128, 64, 64, 32, 64, 3)
 TF32X3_64 = Tiling(TF32X3, 64, 64, 32, 32, 128, 3)

@@ -18,7 +18,7 @@ CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
 
 
 def compile_report(raw_kernel, cache):
-    """ptxas's report on the cubin."""
+    """ptxas's report on the cubin, and then the kinds of load and store in its PTX."""
     from cupy._core.core import assemble_cupy_compiler_options
     from cupy_backends.cuda.libs import nvrtc
 
@@ -33,6 +33,8 @@ def compile_report(raw_kernel, cache):
     except nvrtc.NVRTCError:
         pytest.fail(nvrtc.getProgramLog(program))
     cubin, report = nvrtc.getCUBIN(program), nvrtc.getProgramLog(program).strip("\0")
+    accesses = set(re.findall(r"\s((?:ld|st)\.[\w.]+)", nvrtc.getPTX(program).decode()))
+    report += "\n" + " ".join(sorted(accesses))
     nvrtc.destroyProgram(program)
     assert cubin.startswith(b"\x7fELF")
     assert raw_kernel.name.encode() in cubin
@@ -47,6 +49,11 @@ def check_cubins(raw_kernels, cache):
         assert "warning" not in report, report
         # A stack frame would mean that an array meant for registers lives in memory.
         local = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)
+        # No access has fallen apart into bytes, or has lost track of its address space.
+        for access in report.splitlines()[-1].split():
+            assert re.fullmatch(r"..\.(param.*|(global|shared)\.(v.\.\w+|.(16|32|64)))", access), (
+                program
+            )
         assert local
         assert not any(map(int, local)), f"{program} on sm_{raw_kernel.gpu}\n{report}"
 

@@ -1,5 +1,7 @@
 """What the stopwatch queues, and how profiling meets failures. No test here takes a time."""
 
+import pickle
+
 import pytest
 import zoo
 from simulator import fake_cupy
@@ -71,6 +73,14 @@ def test_a_poisoned_context_ends_the_measurement_at_its_kernel(world):
         measure(PROBLEM, BACKEND.device(), [CUBLAS, TILED, CUBLAS], announce)
     assert announced == [0, 1]
     assert not BACKEND.healthy()
+
+
+@pytest.mark.parametrize("name", zoo.KERNELS)
+def test_a_kernel_survives_the_trip_to_the_profiler_s_process(name):
+    kernel, problem = zoo.smallest(name, zoo.HOPPER)
+    copy = pickle.loads(pickle.dumps(kernel))
+    assert zoo.forms(copy, problem, zoo.HOPPER) == zoo.forms(kernel, problem, zoo.HOPPER)
+    assert copy.estimate_ms(problem, zoo.HOPPER) == kernel.estimate_ms(problem, zoo.HOPPER)
 
 
 def test_on_hardware_a_larger_product_takes_longer(gpu, hardware):

@@ -12,13 +12,19 @@ from simulator import fake_cupy
 from simulator.machine import Fault
 
 from kernelpick.kernels.cuda import BACKEND, programs, tiling
-from kernelpick.kernels.problems import Matmul
+from kernelpick.kernels.problems import Conv2d, Matmul
 
 GEMM = ("cuda.gemm.mma.64x64", Matmul(72, 72, 328, 2, dtype="float16"))
 BATCHED = ("cuda.batched.warp", Matmul(9, 10, 12, 9))
 
 # A kernel and a problem that pass every barrier of a file.
-BARRIERS = {"gemm.cu": GEMM, "batched.cu": BATCHED}
+LAYER = Conv2d((1, 64, 8, 16), (32, 64, 3, 3), padding=1, dtype="float16", layout="nhwc")
+BARRIERS = {
+    "gemm.cu": GEMM,
+    "batched.cu": BATCHED,
+    "im2win.cu": ("cuda.im2win.shared.mma.128x64", LAYER),
+    "winograd.cu": ("cuda.winograd.fused.f2.mma.32x32", LAYER),
+}
 
 
 def run(name, problem):

@@ -12,7 +12,7 @@ from kernelpick.kernels.constraints import ANY_ERROR
 from kernelpick.kernels.cuda import BACKEND, arrays
 from kernelpick.kernels.kernel import ACTIVATIONS
 from kernelpick.kernels.plans import make_plan
-from kernelpick.kernels.problems import LAYOUTS, Matmul, problem_from_dict
+from kernelpick.kernels.problems import LAYOUTS, Conv2d, Matmul, problem_from_dict
 
 TURING, *_, HOPPER = BACKEND.described()
 
@@ -31,7 +31,14 @@ PRODUCTS = cases.PRODUCTS | {
     "unequal small matrices": Matmul(33, 20, 47, 3, trans_a=True),
     "the largest small matrices": Matmul(64, 64, 64, 3),
 }
-CONVOLUTIONS = cases.CONVOLUTIONS
+CONVOLUTIONS = cases.CONVOLUTIONS | {
+    "3x3 in many steps": Conv2d((1, 136, 5, 8), (24, 136, 3, 3), padding=1),
+    "3x3 in many steps, pooled": Conv2d((1, 130, 6, 7), (9, 130, 3, 3), max_pool=True),
+    "3x3 on many small images": Conv2d((11, 8, 4, 4), (8, 8, 3, 3), padding=1),
+    "3x3 on a wide image": Conv2d((1, 8, 16, 32), (8, 8, 3, 3), padding=1),
+    "1x1 in groups": Conv2d((3, 32, 4, 4), (16, 16, 1, 1), groups=2),
+    "deep in groups": Conv2d((2, 128, 4, 4), (16, 64, 3, 3), padding=1, groups=2),
+}
 
 
 def changed(problem, **fields):
@@ -84,6 +91,8 @@ def taken_by(name, problem, device):
 _SMALL = [
     *(Matmul(size, size, size, 2, trans_b=True) for size in (8, 16, 64)),
     Matmul(4, 8, 520, 2, trans_b=True),
+    *(Conv2d((1, c, 6, 8), (8, c, 3, 3), padding=1, layout="nhwc") for c in (8, 3, 128)),
+    Conv2d((1, 8, 6, 8), (8, 1, 3, 3), padding=1, groups=8, layout="nhwc"),
 ]
 
 

@@ -101,7 +101,9 @@ template <class T, int Width> struct Combine : Elementwise {
 #pragma unroll
         for (int j = 0; j < kMaxTerms; ++j) {
 #pragma unroll
-          for (int e = 0; e < Width; ++e) total.at[e] += p.signs[i * kMaxTerms + j] * terms[j].at[e];
+          for (int e = 0; e < Width; ++e) {
+            total.at[e] += p.signs[i * kMaxTerms + j] * terms[j].at[e];
+          }
         }
         store_vector(in(p.totals[i]), total);
       }

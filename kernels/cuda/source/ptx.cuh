@@ -27,12 +27,21 @@ template <class To, class From> DEVICE To bit_cast(const From& from) {
   return to;
 }
 
-// Vectors move as whole words, or the compiler would split those of 16-bit elements.
+// Vectors move as whole words, or the compiler would split those of 16-bit elements. The words are
+// read one by one: a bit_cast straight from memory loses the alignment, and loads single bytes.
 template <class V> DEVICE V load(const V* from) {
-  if constexpr (sizeof(V) == 16) return bit_cast<V>(*reinterpret_cast<const uint4*>(from));
-  else if constexpr (sizeof(V) == 8) return bit_cast<V>(*reinterpret_cast<const uint2*>(from));
-  else if constexpr (sizeof(V) == 4) return bit_cast<V>(*reinterpret_cast<const Word*>(from));
-  else return *from;
+  if constexpr (sizeof(V) == 16) {
+    const uint4* const words = reinterpret_cast<const uint4*>(from);
+    return bit_cast<V>(Vector<Word, 4>{words->x, words->y, words->z, words->w});
+  } else if constexpr (sizeof(V) == 8) {
+    const uint2* const words = reinterpret_cast<const uint2*>(from);
+    return bit_cast<V>(Vector<Word, 2>{words->x, words->y});
+  } else if constexpr (sizeof(V) == 4) {
+    const Word word = *reinterpret_cast<const Word*>(from);
+    return bit_cast<V>(word);
+  } else {
+    return *from;
+  }
 }
 
 template <class V> DEVICE void store(V* to, const V& value) {

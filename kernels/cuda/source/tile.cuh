@@ -26,6 +26,16 @@ template <class Element, int Outer, int Depth, bool DepthMajor> struct Tile {
 template <class T> struct Run {
   const T* first;
   int count, step;
+
+  // For a run that is a whole aligned chunk, or empty.
+  DEVICE Chunk<T> whole() const { return count > 0 ? load_vector<kChunk<T>>(first) : Chunk<T>{}; }
+
+  DEVICE Chunk<T> gather() const {
+    Chunk<T> chunk;
+#pragma unroll
+    for (int e = 0; e < kChunk<T>; ++e) chunk.at[e] = e < count ? load(first + e * step) : T{};
+    return chunk;
+  }
 };
 
 // Copies that are asynchronous from Ampere on. Turing has none, so there these two do nothing.
@@ -36,14 +46,21 @@ template <int Pending> DEVICE void await_copies() {
   if constexpr (kArch >= 80) cp_async_wait<Pending>();
 }
 
-// Moves tiles from a Source to shared memory in two steps, so that arithmetic can go between them.
-// After fetch and deposit, a tile is visible once its copies are awaited and a barrier is passed.
-//
 // A Source has:
 //   kAligned      every run is a whole aligned chunk, or empty
 //   kAcrossLines  neighbouring lines, not neighbouring chunks, are close in global memory
-//   outer(batch, index)      what can be worked out once for an outer index
-//   run(outer, depth, end)   the chunk that starts there, cut off at a depth of `end`
+//   outer(batch, index)         what can be worked out once for an outer index
+//   run(outer, depth, end)      the chunk that starts there, cut off at a depth of `end`
+//   gather(outer, depth, end)   its elements, for a Source that is not aligned
+template <class T, class Source>
+DEVICE Chunk<T> read_chunk(const Source& source, const typename Source::Outer& outer,
+                           unsigned depth, unsigned end) {
+  if constexpr (Source::kAligned) return source.run(outer, depth, end).whole();
+  else return source.gather(outer, depth, end);
+}
+
+// Moves tiles from a Source to shared memory in two steps, so that arithmetic can go between them.
+// After fetch and deposit, a tile is visible once its copies are awaited and a barrier is passed.
 template <class Tile, class Source, int Threads> class Loader {
   using T = typename Tile::T;
   static constexpr bool kAsync = Source::kAligned && kArch >= 80;
@@ -67,7 +84,9 @@ template <class Tile, class Source, int Threads> class Loader {
     return Tile::kDepthMajor ? Slot{line, along} : Slot{along, line};
   }
 
-  static DEVICE T* place(T* tile, int i) { return tile + Tile::offset(slot(i).outer, slot(i).depth); }
+  static DEVICE T* place(T* tile, int i) {
+    return tile + Tile::offset(slot(i).outer, slot(i).depth);
+  }
 
   const Source source;
   typename Source::Outer outers[kSlots];
@@ -82,16 +101,11 @@ template <class Tile, class Source, int Threads> class Loader {
   DEVICE void fetch(T* tile, unsigned depth, unsigned end) {
 #pragma unroll
     for (int i = 0; i < kSlots; ++i) {
-      const Run<T> run = source.run(outers[i], depth + slot(i).depth, end);
       if constexpr (kAsync) {
+        const Run<T> run = source.run(outers[i], depth + slot(i).depth, end);
         cp_async(place(tile, i), run.first, run.count > 0);
-      } else if constexpr (Source::kAligned) {
-        held[i] = run.count > 0 ? load_vector<kChunk<T>>(run.first) : Chunk<T>{};
       } else {
-#pragma unroll
-        for (int e = 0; e < kChunk<T>; ++e) {
-          held[i].at[e] = e < run.count ? load(run.first + e * run.step) : T{};
-        }
+        held[i] = read_chunk<T>(source, outers[i], depth + slot(i).depth, end);
       }
     }
   }
@@ -126,7 +140,14 @@ template <class T, bool DepthMajor, bool Aligned> struct MatrixSource {
   }
 
   DEVICE Run<T> run(const Outer& outer, unsigned depth, unsigned end) const {
-    if constexpr (DepthMajor) return {outer.first + depth, outer.left > 0 ? int(end - depth) : 0, 1};
-    else return {outer.first + depth * p.line_stride, depth < end ? outer.left : 0, 1};
+    if constexpr (DepthMajor) {
+      return {outer.first + depth, outer.left > 0 ? int(end - depth) : 0, 1};
+    } else {
+      return {outer.first + depth * p.line_stride, depth < end ? outer.left : 0, 1};
+    }
+  }
+
+  DEVICE Chunk<T> gather(const Outer& outer, unsigned depth, unsigned end) const {
+    return run(outer, depth, end).gather();
   }
 };

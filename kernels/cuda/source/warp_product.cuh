@@ -14,7 +14,9 @@ template <class Tile, int Count, int Lanes> struct SimtFragment {
   static_assert(Count % kWidth == 0);
   Sum<T> at[Count][kStep];
 
-  static DEVICE int outer(int lane, int i) { return (i / kWidth * Lanes + lane) * kWidth + i % kWidth; }
+  static DEVICE int outer(int lane, int i) {
+    return (i / kWidth * Lanes + lane) * kWidth + i % kWidth;
+  }
 
   DEVICE SimtFragment(const T* tile, int lane, int depth) {
 #pragma unroll
@@ -133,7 +135,8 @@ template <class Precision, class TileA, class TileB, int Rows, int Columns> stru
   }
 
  private:
-  template <class Tile, bool IsA> static DEVICE Operand operand(const T* tile, int outer, int depth) {
+  template <class Tile, bool IsA>
+  static DEVICE Operand operand(const T* tile, int outer, int depth) {
     MmaFragment<Tile, IsA> fragment;
     fragment.read(tile, outer, depth);
     Operand made;

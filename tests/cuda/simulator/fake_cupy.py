@@ -149,6 +149,17 @@ def alloc(size):
     return MemoryPointer(UnownedMemory(address, size, owner, World.state.gpu), 0)
 
 
+class MemoryPool:
+    """Its memory lasts as long as it does."""
+
+    def __init__(self):
+        self._blocks = []
+
+    def malloc(self, size):
+        self._blocks.append(alloc(size))
+        return self._blocks[-1]
+
+
 class ndarray:
     __module__ = "cupy"
 
@@ -282,6 +293,7 @@ cupy = SimpleNamespace(
         Device=Device,
         Event=Event,
         MemoryPointer=MemoryPointer,
+        MemoryPool=MemoryPool,
         Stream=Stream,
         UnownedMemory=UnownedMemory,
         alloc=alloc,

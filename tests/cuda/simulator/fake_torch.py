@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch as real
 
+from .fake_cublas import to_tf32
 from .fake_cupy import World
 from .machine import GLOBAL_BIT
 
@@ -67,10 +68,34 @@ def stream(stream):
         _streams.pop()
 
 
+def _cudnn_convolution(x, weight, padding, stride, dilation, groups, *modes, out):
+    """torch's CPU build has the operator's schema, which checks the arguments, but no body."""
+    World.log.append((("cudnn", *modes), _streams[-1].cuda_stream))
+    if World.dry:
+        return out
+    x, weight = (tensor.double() for tensor in (x, weight))
+    if modes[-1]:
+        x, weight = (real.from_numpy(to_tf32(t.float().numpy())).double() for t in (x, weight))
+    return out.copy_(real.conv2d(x, weight, None, stride, padding, dilation, groups))
+
+
+_library = real.library.Library("aten", "IMPL")
+_library.impl("cudnn_convolution.out", _cudnn_convolution, "CPU")
+
+
 class Torch:
     empty = staticmethod(empty)
     as_tensor = staticmethod(as_tensor)
-    cuda = SimpleNamespace(Stream=Stream, stream=stream, current_stream=lambda device: _streams[-1])
+    cuda = SimpleNamespace(
+        Stream=Stream,
+        stream=stream,
+        current_stream=lambda device: _streams[-1],
+        get_stream_from_external=lambda data_ptr, device: Stream(data_ptr),
+        empty_cache=lambda: None,
+        memory_allocated=lambda: World.machine.allocated,
+        max_memory_allocated=lambda: World.machine.peak,
+        reset_peak_memory_stats=lambda: setattr(World.machine, "peak", World.machine.allocated),
+    )
 
     def __getattr__(self, name):
         return getattr(real, name)

@@ -171,8 +171,9 @@ bool run_to_barrier(const std::vector<unsigned>& order) {
   bank_conflicts += banks.settle();
   for (unsigned thread : order) {
     position.thread = thread;
-    if (fibers[thread].state == Fiber::kInWarp) describe("part of a warp skips a collective", 0);
-    else if (fibers[thread].state != fibers[0].state) describe("part of a block skips a barrier", 0);
+    const Fiber::State state = fibers[thread].state;
+    if (state == Fiber::kInWarp) describe("part of a warp skips a collective", 0);
+    else if (state != fibers[0].state) describe("part of a block skips a barrier", 0);
   }
   return !*fault && fibers[0].state == Fiber::kAtBarrier;
 }
@@ -210,7 +211,8 @@ void collective(Collective kind, Registers& registers) {
   if (++warp.arrived < 32) return block_on(Fiber::kInWarp);
   perform(kind, warp.lanes);
   warp.arrived = 0;
-  for (int lane = 0; lane < 32; ++lane) fibers[position.thread / 32 * 32 + lane].state = Fiber::kReady;
+  Fiber* const lanes = fibers + position.thread / 32 * 32;
+  for (int lane = 0; lane < 32; ++lane) lanes[lane].state = Fiber::kReady;
 }
 
 void cp_async(void* to, const void* from, bool read) {

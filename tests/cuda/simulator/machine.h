@@ -11,7 +11,9 @@ struct Position {
 };
 extern Position position;
 
-enum Collective { kShuffle, kLdmatrix, kLdmatrixTrans, kMmaTuring, kMmaHalf, kMmaBFloat16, kMmaTf32 };
+enum Collective {
+  kShuffle, kLdmatrix, kLdmatrixTrans, kMmaTuring, kMmaHalf, kMmaBFloat16, kMmaTf32
+};
 
 // One lane's operands of an instruction that a whole warp makes together.
 struct Registers {

@@ -16,6 +16,7 @@ GLOBAL_BIT = 1 << 62
 
 _CXX = [os.environ.get("CXX", "g++"), "-std=c++17", "-shared", "-fPIC", "-march=native", "-pipe"]
 _CXX += ["-fno-strict-aliasing", "-fno-exceptions", "-fcf-protection=none", f"-I{HERE}"]
+_POISONED = 2 << 20  # Bytes. Filling all of cuBLAS's workspace would take most of a test's time.
 _SCALARS = {"int32": "int", "uint32": "Word", "int64": "Long"}
 
 
@@ -97,8 +98,9 @@ class Machine:
             raise Fault(fault.decode())
 
     def allocate(self, nbytes):
-        """An owner, and the address of memory full of NaN that lasts as long as the owner."""
-        owner = np.full(nbytes + 512, 0xFF, np.uint8)
+        """An owner, and the address of memory that lasts as long as the owner. It starts as NaN."""
+        owner = np.empty(nbytes + 512, np.uint8)
+        owner[:_POISONED] = 0xFF
         address = (owner.ctypes.data + 256) // 256 * 256 | GLOBAL_BIT
         self._library.add_allocation(address, nbytes)
         self.allocated += nbytes

@@ -57,7 +57,9 @@ inline Word float_to_tf32(float value) {
   return value != value ? 0x7fffe000 : (bit_cast<Word>(value) + 0x1000) & 0xffffe000;
 }
 
-INSTRUCTION void cp_async(void* to, const void* from, bool read) { machine::cp_async(to, from, read); }
+INSTRUCTION void cp_async(void* to, const void* from, bool read) {
+  machine::cp_async(to, from, read);
+}
 inline void cp_async_commit() { machine::cp_async_commit(); }
 template <int Pending> inline void cp_async_wait() { machine::cp_async_wait(Pending); }
 

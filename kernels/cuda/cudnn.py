@@ -1,0 +1,104 @@
+"""cuDNN as a candidate, through torch.
+
+torch's operator takes TF32, benchmark mode and determinism as arguments, so no global flag is ever
+set. TF32 follows the kernel's name. The other two follow the host's `torch.backends.cudnn`.
+"""
+
+import contextlib
+import functools
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from ..devices import Device
+from ..errors import DeviceError
+from ..problems import Conv2d
+from ..strides import dense_strides
+from . import costs, driver
+from .arrays import GpuArray
+from .convolution import ConvKernel, Convolve
+from .cublas import vendor_error
+from .elementwise import Epilogue, dense_copy, finish
+from .interop import as_tensor
+from .maths import vendor_math
+
+# What is allowed for its Winograd and FFT algorithms in float32, which it may choose unasked.
+_FAST_ALGORITHM_ERROR = 1.5e-5
+
+
+@functools.cache
+def _torch_has_cuda() -> bool:
+    found = importlib.util.find_spec("torch")
+    return bool(found and found.origin and any(Path(found.origin).parent.glob("lib/*torch_cuda.*")))
+
+
+def _tensor(array: GpuArray, layout: str) -> Any:
+    """torch tells the layout from the strides, also from those on axes of size 1."""
+    strides = dense_strides(array.shape, array.itemsize, layout)
+    return as_tensor(array.view(list(zip(array.shape, strides, strict=True))))
+
+
+def _on_current_stream(gpu: int) -> Any:
+    """Gives torch the caller's stream, if that is CuPy's."""
+    if driver.on_torch():
+        return contextlib.nullcontext()
+    cuda, stream = driver.torch().cuda, driver.stream()
+    if driver.capturing(stream):
+        rule = "its workspace comes from torch. Pass torch tensors, or set max_workspace"
+        raise DeviceError(f"cannot capture cuDNN in a CuPy graph: {rule}")
+    return cuda.stream(cuda.get_stream_from_external(stream.ptr, gpu))
+
+
+class Cudnn(ConvKernel):
+    family = "vendor"
+    exact = False
+
+    def __init__(self, tf32: bool) -> None:
+        super().__init__("cudnn", *["tf32"] * tf32)
+        self._tf32 = tf32
+
+    def missing(self) -> str | None:
+        lacking = None if _torch_has_cuda() else "a CUDA build of torch is not installed"
+        return super().missing() or lacking
+
+    def refuses(self, problem: Conv2d, device: Device) -> str | None:
+        if any(before != after for before, after in problem.padding):
+            return "it pads opposite sides equally"
+        if problem.dtype == "float64" and problem.layout == "nhwc":
+            return "torch gives it float64 in NCHW only"
+        return vendor_math(problem.dtype, self._tf32).declines(problem.dtype, device)
+
+    def scratch(self, problem: Conv2d, device: Device) -> int:
+        """torch takes no limit, so any max_workspace below the GPU's memory rules cuDNN out."""
+        return device.limits["memory_bytes"]
+
+    def error(self, problem: Conv2d) -> float:
+        direct = vendor_error(problem.dtype, problem.depth, self._tf32)
+        if problem.dtype == "float64":
+            return 10 * direct
+        return max(direct, _FAST_ALGORITHM_ERROR)
+
+    def convolution_ms(self, problem: Conv2d, device: Device) -> float:
+        unit = vendor_math(problem.dtype, self._tf32).unit(problem.dtype)
+        return costs.roofline_ms(device, problem.flops, unit, costs.VENDOR_SHARE, problem.nbytes)
+
+    def convolver(self, problem: Conv2d, device: Device, weight: GpuArray) -> Convolve:
+        torch, layout = driver.torch(), problem.layout
+        weights = _tensor(dense_copy(weight, layout), layout)
+        padding = [before for before, _ in problem.padding]
+        geometry = (padding, problem.stride, problem.dilation, problem.groups)
+
+        def convolve(x: GpuArray, y: GpuArray, epilogue: Epilogue) -> None:
+            host = torch.backends.cudnn
+            deterministic = host.deterministic or torch.are_deterministic_algorithms_enabled()
+            modes = (host.benchmark, deterministic, self._tf32)
+            with driver.attempt("run cuDNN"), _on_current_stream(x.gpu):
+                torch.ops.aten.cudnn_convolution.out(
+                    _tensor(x, layout), weights, *geometry, *modes, out=_tensor(y, layout)
+                )
+            finish(y, y, epilogue, 1)
+
+        return convolve
+
+
+KERNELS = (Cudnn(tf32=False), Cudnn(tf32=True))
