@@ -115,7 +115,9 @@ def _run(job: Job, results: Results) -> None:
         if isinstance(problem, Conv2d) and problem.input[0] > 1:
             rows[problem] = measure_repeated(problem, device, kernels)
         else:
-            rows[problem] = measure(problem, device, kernels)
+            # The host's time for planning includes compiling, and says nothing of a later plan.
+            timings = measure(problem, device, kernels)
+            rows[problem] = [timing._replace(prepare_ms=None) for timing in timings]
         if job.network:
             results.timings.networks[problem] = job.network
     if job.network:
