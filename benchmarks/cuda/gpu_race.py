@@ -99,7 +99,7 @@ def measure_repeated(problem: Conv2d, device: Device, kernels: list[Kernel[Any]]
 def peak_bytes(kernel: Kernel[Conv2d], problem: Conv2d, device: Device) -> int:
     """Of input, weights, result and scratch, by torch's allocator, from which cuDNN draws too."""
     memory = driver.torch().cuda
-    with driver.on_gpu(driver.ordinal(), torch_stream=True):
+    with driver.OnGpu(driver.ordinal(), torch_stream=True):
         before = memory.memory_allocated()
         plan = make_plan(kernel, problem, device, arrays.zeros(problem.weight, problem.dtype))
         x = arrays.zeros(problem.input, problem.dtype, problem.layout)
@@ -112,12 +112,11 @@ def _run(job: Job, results: Results) -> None:
     device, rows = results.timings.device, results.timings.rows
     for problem in job.problems:
         kernels = _entrants(job, problem, device)
+        BACKEND.precompile(problem, device, kernels)
         if isinstance(problem, Conv2d) and problem.input[0] > 1:
             rows[problem] = measure_repeated(problem, device, kernels)
         else:
-            # The host's time for planning includes compiling, and says nothing of a later plan.
-            timings = measure(problem, device, kernels)
-            rows[problem] = [timing._replace(prepare_ms=None) for timing in timings]
+            rows[problem] = measure(problem, device, kernels)
         if job.network:
             results.timings.networks[problem] = job.network
     if job.network:
@@ -141,9 +140,7 @@ def benchmark(device: Device, jobs: Sequence[Job], deadline: float, csv: IO[str]
                 _run(job, results)
             except DeviceError as error:
                 results.passed_over.append(f"{job.problems[0]}: {error}")
-            if (
-                not BACKEND.healthy()
-            ):  # It also returns CuPy's cached memory, as the next line torch's.
+            if not BACKEND.healthy():  # This also empties CuPy's pool.
                 results.fatal = f"the GPU faulted on {job.problems[0]}"
                 break
             driver.torch().cuda.empty_cache()

@@ -11,6 +11,7 @@ from . import (
     im2col,
     im2win,
     implicit_gemm,
+    split_precision,
     strassen,
     winograd,
 )
@@ -18,6 +19,7 @@ from .backend import CudaBackend
 
 BACKEND = CudaBackend(
     *gemm.KERNELS,
+    *split_precision.KERNELS,
     *dot.KERNELS,
     *batched.KERNELS,
     *strassen.KERNELS,

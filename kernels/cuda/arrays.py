@@ -10,9 +10,7 @@ from ..errors import OperandError
 from ..problems import Shape
 from ..strides import dense_strides, has_strides
 from . import driver
-
-CHUNK_BYTES = 16
-"""The widest access of one thread."""
+from .driver import CHUNK_BYTES
 
 
 @dataclass(slots=True, eq=False)
@@ -48,7 +46,7 @@ class GpuArray:
     def steps(self) -> Shape:
         """The strides in elements, with 0 for an axis of size 1."""
         itemsize = self.itemsize
-        return tuple(0 if size == 1 else stride // itemsize for size, stride in self.axes())
+        return tuple([0 if size == 1 else stride // itemsize for size, stride in self.axes()])
 
     def axes(self) -> list[tuple[int, int]]:
         return list(zip(self.shape, self.strides, strict=True))
@@ -57,9 +55,13 @@ class GpuArray:
         """The first address, and the one past the last."""
         if self.size == 0:
             return self.address, self.address
-        reaches = [(size - 1) * stride for size, stride in self.axes()]
-        low = self.address + sum(reach for reach in reaches if reach < 0)
-        return low, low + sum(map(abs, reaches)) + self.itemsize
+        low = high = self.address
+        for size, stride in self.axes():
+            if stride < 0:
+                low += (size - 1) * stride
+            else:
+                high += (size - 1) * stride
+        return low, high + self.itemsize
 
     def in_vectors(self, width: int, axis: int = -1) -> bool:
         """Whether the contiguous `axis` is made of whole, aligned vectors of `width` elements."""
@@ -72,10 +74,12 @@ class GpuArray:
 
     def view(self, axes: Sequence[tuple[int, int]], offset: int = 0) -> "GpuArray":
         """The same memory under other sizes and strides."""
-        shape, strides = tuple(size for size, _ in axes), tuple(stride for _, stride in axes)
+        shape, strides = zip(*axes, strict=True) if axes else ((), ())
         return GpuArray(self.address + offset, shape, strides, self.dtype, self.gpu, self.owner)
 
     def __getitem__(self, key: Any) -> "GpuArray":
+        if key is None:
+            return self.view([(1, 0), *self.axes()])
         keys = list(key) if isinstance(key, tuple) else [key]
         rest = keys.index(...) if ... in keys else len(keys)
         named = sum(item is not None and item is not ... for item in keys)
@@ -108,6 +112,8 @@ class GpuArray:
     def reshape(self, *sizes: Any) -> "GpuArray":
         """A view where the strides allow one, and else a copy."""
         shape = tuple(sizes[0] if len(sizes) == 1 and not isinstance(sizes[0], int) else sizes)
+        if shape == self.shape:
+            return self
         if -1 in shape:
             shape = tuple(self.size // -math.prod(shape) if size == -1 else size for size in shape)
         if math.prod(shape) != self.size:

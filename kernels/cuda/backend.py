@@ -1,7 +1,10 @@
 """NVIDIA GPUs from Turing on, through CuPy."""
 
 import contextlib
+import math
+import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -10,10 +13,12 @@ from numpy.typing import NDArray
 from ..backend import Backend, Stopwatch
 from ..devices import Device
 from ..dtypes import NAMES, STORAGE
-from ..kernel import Kernel
-from ..problems import Shape
-from . import arrays, driver, elementwise, gpus, interop
+from ..errors import DeviceError
+from ..kernel import Constants, Kernel
+from ..problems import Conv2d, Problem, Shape
+from . import arrays, driver, elementwise, gpus, interop, programs
 from .arrays import GpuArray
+from .base import CudaKernel
 from .stopwatch import EventStopwatch
 
 
@@ -64,7 +69,7 @@ class CudaBackend(Backend):
         return bool(max(lows) < min(highs))
 
     def aligned(self, array: GpuArray) -> bool:
-        return all(value % array.itemsize == 0 for value in (array.address, *array.strides))
+        return math.gcd(array.address, *array.strides) % array.itemsize == 0
 
     def writable(self, array: GpuArray) -> bool:
         """GPU arrays have no read-only flag, but the elements of a broadcast one coincide."""
@@ -85,6 +90,22 @@ class CudaBackend(Backend):
         driver.transfer(memory.ctypes.data, low, high - low, "DeviceToHost")
         offset = array.address - low
         return np.ndarray(array.shape, STORAGE[array.dtype], memory, offset, array.strides)
+
+    def precompile(self, problem: Problem, device: Device, kernels: Sequence[Kernel[Any]]) -> None:
+        """Side by side, since NVRTC takes about a second a kernel. Nothing is launched, and a
+        kernel that fails here is left to fail when it is planned.
+        """
+        gpu = driver.ordinal()
+
+        def build(kernel: CudaKernel[Any]) -> None:
+            with contextlib.suppress(DeviceError), driver.OnGpu(gpu), programs.deferred():
+                weight = None
+                if isinstance(problem, Conv2d):
+                    weight = arrays.empty(problem.weight, problem.dtype)
+                kernel.build(problem, device, Constants(weight))
+
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            list(pool.map(build, (kernel for kernel in kernels if isinstance(kernel, CudaKernel))))
 
     def stopwatch(self, plan: Callable[..., Any], operands: Sequence[GpuArray]) -> Stopwatch:
         return EventStopwatch(plan, operands)

@@ -12,6 +12,7 @@ from ..problems import Matmul
 from . import costs, driver
 from .arrays import GpuArray
 from .elementwise import Epilogue, dense_copy, epilogue_of
+from .replay import remembering
 
 # Called as multiply(a, b, c, epilogue), with operands as a Runner gets them.
 Multiply = Callable[[GpuArray, GpuArray, GpuArray, Epilogue], None]
@@ -28,6 +29,8 @@ def exceeds(device: Device, shared_bytes: int = 0, blocks: int = 0) -> str | Non
 
 class CudaKernel(Kernel[P]):
     backend = "cuda"
+    replays = True
+    """Whether `remembering` suits it. It does not if it calls a library, or works in passes."""
 
     def missing(self) -> str | None:
         return None if driver.installed("cupy") else driver.NO_CUPY
@@ -40,6 +43,8 @@ class CudaKernel(Kernel[P]):
         if constants.bias is not None:
             constants = dataclasses.replace(constants, bias=dense_copy(constants.bias))
         run = self.build(problem, device, constants)
+        if self.replays:
+            run = remembering(run, self.workspace(problem, device))
         if constants.weight is None and constants.bias is None:
             return run
         return _after_snapshot(run)

@@ -6,9 +6,10 @@ from ..devices import Device
 from ..dtypes import ITEMSIZE, accumulator
 from ..problems import Matmul
 from . import costs
-from .arrays import CHUNK_BYTES, GpuArray
+from .arrays import GpuArray
 from .base import MatmulKernel, Multiply, exceeds
 from .costs import ceil_div
+from .driver import CHUNK_BYTES
 from .elementwise import Epilogue
 from .programs import CTYPE, Int, Long, Pointer, Program, Word, instance
 

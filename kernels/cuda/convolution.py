@@ -14,6 +14,7 @@ from ..problems import Conv2d
 from . import costs
 from .arrays import GpuArray, empty
 from .base import CudaKernel
+from .driver import CHUNK_BYTES
 from .elementwise import Epilogue, epilogue_of
 from .programs import CTYPE, Long, Pointer, Program, instance
 
@@ -83,7 +84,8 @@ class ConvKernel(CudaKernel[Conv2d]):
 
     def _unpooled_bytes(self, problem: Conv2d) -> int:
         apart = problem.max_pool and not self.pools
-        return math.prod(problem.unpooled) * ITEMSIZE[problem.dtype] if apart else 0
+        nbytes = math.prod(problem.unpooled) * ITEMSIZE[problem.dtype]
+        return costs.round_up(nbytes, CHUNK_BYTES) if apart else 0
 
     def declines(self, problem: Conv2d, device: Device) -> str | None:
         if not self.wide:

@@ -142,6 +142,7 @@ def gemm_ms(device: Device, extent: Extent, tf32: bool = False) -> float:
 
 class Cublas(MatmulKernel):
     family = "vendor"
+    replays = False
 
     def __init__(self, tf32: bool) -> None:
         super().__init__("cublas", *["tf32"] * tf32)

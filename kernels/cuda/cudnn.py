@@ -51,6 +51,7 @@ def _on_current_stream(gpu: int) -> Any:
 
 class Cudnn(ConvKernel):
     family = "vendor"
+    replays = False
     exact = False
 
     def __init__(self, tf32: bool) -> None:

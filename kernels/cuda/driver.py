@@ -13,6 +13,10 @@ from ..devices import Device
 from ..dtypes import ITEMSIZE
 from ..errors import DeviceError
 from . import gpus
+from .costs import round_up
+
+CHUNK_BYTES = 16
+"""The widest access of one thread."""
 
 NO_CUPY = "CuPy is not installed: it comes with the extra cuda13, or cuda12 for an older driver"
 _OLDEST_CUPY = 14
@@ -24,6 +28,9 @@ _ON_TORCH = contextvars.ContextVar("on_torch", default=False)
 # that is being captured gets a pool of its own, which nothing else ever draws from or frees.
 _CALL: contextvars.ContextVar[object] = contextvars.ContextVar("call", default=None)
 _CAPTURED: dict[object, Any] = {}
+
+# The next free address, while a call takes its arrays from one block.
+_NEXT: contextvars.ContextVar[int | None] = contextvars.ContextVar("next", default=None)
 
 
 @functools.cache
@@ -105,23 +112,51 @@ def capturing(on: Any) -> bool:
     return bool(on.ptr and on.is_capturing())
 
 
-@contextlib.contextmanager
-def on_gpu(gpu: int, torch_stream: bool) -> Iterator[None]:
-    """Makes `gpu` current, and with `torch_stream` also torch's stream and allocator for it."""
-    cuda = cupy().cuda
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(cuda.Device(gpu))
-        stack.callback(_CALL.reset, _CALL.set(object()))
+@functools.lru_cache(64)
+def external_stream(handle: int) -> Any:
+    """Another library's stream as CuPy's, which does not own it."""
+    return cupy().cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
+
+
+class OnGpu:
+    """Makes `gpu` current, and with `torch_stream` also torch's stream and allocator for it.
+
+    Every call of a plan enters one, so it is spelled out: an ExitStack costs several microseconds.
+    """
+
+    def __init__(self, gpu: int, torch_stream: bool = False) -> None:
+        self._device = cupy().cuda.Device(gpu)
+        self._stream = None
         if torch_stream:
-            handle = torch().cuda.current_stream(gpu).cuda_stream
-            foreign = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
-            stack.enter_context(cuda.Stream.from_external(foreign))
-            stack.callback(_ON_TORCH.reset, _ON_TORCH.set(True))
-        yield
+            self._stream = external_stream(torch().cuda.current_stream(gpu).cuda_stream)
+
+    def __enter__(self) -> None:
+        self._device.__enter__()
+        self._call = _CALL.set(object())
+        if self._stream is not None:
+            self._stream.__enter__()
+            self._on_torch = _ON_TORCH.set(True)
+
+    def __exit__(self, *error: object) -> None:
+        if self._stream is not None:
+            _ON_TORCH.reset(self._on_torch)
+            self._stream.__exit__(*error)
+        _CALL.reset(self._call)
+        self._device.__exit__(*error)
 
 
 def on_torch() -> bool:
     return _ON_TORCH.get()
+
+
+@contextlib.contextmanager
+def allocating_from(address: int) -> Iterator[None]:
+    """Has `allocate` hand out consecutive pieces of a block that the caller owns."""
+    token = _NEXT.set(address)
+    try:
+        yield
+    finally:
+        _NEXT.reset(token)
 
 
 def allocate(count: int, dtype: str, gpu: int) -> tuple[Any, int]:
@@ -131,7 +166,10 @@ def allocate(count: int, dtype: str, gpu: int) -> tuple[Any, int]:
     as soon as the work that uses it is queued.
     """
     nbytes = count * ITEMSIZE[dtype]
-    with attempt(f"allocate {nbytes} bytes on GPU {gpu}"):
+    if (address := _NEXT.get()) is not None:
+        _NEXT.set(address + round_up(nbytes, CHUNK_BYTES))
+        return None, address
+    try:
         if on_torch():
             library = torch()
             tensor = library.empty(count, dtype=getattr(library, dtype), device=f"cuda:{gpu}")
@@ -143,6 +181,8 @@ def allocate(count: int, dtype: str, gpu: int) -> tuple[Any, int]:
         else:
             memory = cuda.alloc(nbytes)
         return memory, memory.ptr
+    except (RuntimeError, MemoryError) as error:
+        raise DeviceError(f"cannot allocate {nbytes} bytes on GPU {gpu}: {error}") from error
 
 
 def transfer(target: int, source: int, nbytes: int, direction: str) -> None:

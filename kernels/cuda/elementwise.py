@@ -8,7 +8,8 @@ from typing import Annotated, NamedTuple
 from ..devices import Device
 from ..kernel import ACTIVATIONS, Constants
 from . import costs
-from .arrays import CHUNK_BYTES, GpuArray, address_of, empty, merged_axes, quad
+from .arrays import GpuArray, address_of, empty, merged_axes, quad
+from .driver import CHUNK_BYTES
 from .programs import CTYPE, Int, Long, Pointer, Program, instance
 
 _MAX_RANK = 6
@@ -40,7 +41,17 @@ class Partials(NamedTuple):
     parts: Int
 
 
+class Block(NamedTuple):
+    data: Pointer
+    batch_stride: Long
+    row_stride: Long
+
+
 NO_EPILOGUE = Epilogue(0, 0, -1)
+
+
+def block_of(matrices: GpuArray) -> Block:
+    return Block(matrices.address, *matrices.steps[:2])
 
 
 def epilogue_of(constants: Constants, residual: GpuArray | None = None) -> Epilogue:

@@ -46,6 +46,7 @@ def _flat(images: GpuArray, groups: int, planar: bool) -> GpuArray:
 
 class Im2col(ConvKernel):
     family = "im2col"
+    replays = False
 
     def __init__(self, tf32: bool) -> None:
         super().__init__("cublas", *["tf32"] * tf32)

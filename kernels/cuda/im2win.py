@@ -68,6 +68,8 @@ class Im2win(ConvKernel):
 class InGlobalMemory(Im2win):
     """The paper's form: one pass writes the tensor, and the tiled product reads it in vectors."""
 
+    replays = False
+
     def __init__(self, tile: Tiling) -> None:
         super().__init__("global", tile)
 
@@ -133,8 +135,6 @@ class InSharedMemory(Im2win):
         return _columns(problem, problem.stride[1], problem.unpooled[3] + self._reach(problem))
 
     def refuses(self, problem: Conv2d, device: Device) -> str | None:
-        if problem.dtype == "float64":
-            return "it takes float32 and the half types, not float64"
         if self._reach(problem) > _MARGIN:
             return f"a filter must be at most {_MARGIN + 1} strides wide"
         return super().refuses(problem, device)

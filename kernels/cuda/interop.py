@@ -1,14 +1,17 @@
 """CuPy arrays and torch tensors as GpuArrays, and back, without copies."""
 
 import contextlib
+import functools
 import sys
 from types import SimpleNamespace
 from typing import Any
 
-from ..dtypes import STORAGE, spelled
+from ..dtypes import ITEMSIZE, STORAGE, spelled
 from ..errors import OperandError
 from . import driver
 from .arrays import GpuArray
+
+_spelled = functools.lru_cache(64)(spelled)  # NumPy takes microseconds to name a dtype.
 
 
 def _is_tensor(operand: object) -> bool:
@@ -25,26 +28,27 @@ def _gpu_of(operand: Any) -> int | None:
 
 def scope(operand: object) -> contextlib.AbstractContextManager[None]:
     gpu = _gpu_of(operand)
-    return contextlib.nullcontext() if gpu is None else driver.on_gpu(gpu, _is_tensor(operand))
+    return contextlib.nullcontext() if gpu is None else driver.OnGpu(gpu, _is_tensor(operand))
 
 
 def borrow(operand: Any, name: str) -> GpuArray:
-    gpu, action = _gpu_of(operand), f"cannot run on cuda with this {name}"
-    if gpu is None:
+    action = f"cannot run on cuda with this {name}"
+    if (gpu := _gpu_of(operand)) is None:
         kind = "tensor that is not on a GPU" if _is_tensor(operand) else type(operand).__name__
         raise OperandError(f"{action}: it is a {kind}, not a CuPy array or a CUDA tensor")
     if gpu != (current := driver.ordinal()):
         raise OperandError(f"{action}: it is on GPU {gpu}, and the call is on GPU {current}")
     if isinstance(operand, GpuArray):
         return operand
-    if (dtype := spelled(operand.dtype)) not in STORAGE:
+    if (dtype := _spelled(operand.dtype)) not in STORAGE:
         raise OperandError(f"{action}: it is {dtype}, not one of {', '.join(STORAGE)}")
     if not _is_tensor(operand):
         return GpuArray(operand.data.ptr, operand.shape, operand.strides, dtype, gpu, operand)
-    if spelled(operand.layout) != "strided":
+    if _spelled(operand.layout) != "strided":
         raise OperandError(f"{action}: its layout is {operand.layout}, not torch.strided")
     tensor = operand.detach().resolve_neg()
-    strides = tuple(stride * tensor.element_size() for stride in tensor.stride())
+    itemsize = ITEMSIZE[dtype]
+    strides = tuple([stride * itemsize for stride in tensor.stride()])
     return GpuArray(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, gpu, tensor)
 
 
@@ -57,7 +61,7 @@ def lend(array: GpuArray, like: Any) -> Any:
     low, high = array.bounds()
     memory = cupy.cuda.UnownedMemory(low, high - low, array.owner, array.gpu)
     first = cupy.cuda.MemoryPointer(memory, array.address - low)
-    dtype = like.dtype if spelled(like.dtype) == array.dtype else array.dtype
+    dtype = like.dtype if _spelled(like.dtype) == array.dtype else array.dtype
     return cupy.ndarray(array.shape, dtype, first, array.strides)
 
 

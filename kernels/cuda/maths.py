@@ -12,6 +12,12 @@ TF32_ROUNDOFF = 2**-11
 # Tensor cores truncate a sum each time they add a block of products to it. The losses all have the
 # sum's sign, so they add up linearly. A block is 16 bytes of depth, or more.
 _TRUNCATION = 2**-24
+_BLOCK = {"half": 8, "tf32": 4}
+
+
+def truncation(unit: str, terms: int) -> float:
+    """What tensor cores lose of a sum of `terms` products."""
+    return terms / _BLOCK[unit] * _TRUNCATION
 
 
 @dataclass(frozen=True)
@@ -38,10 +44,10 @@ class Math:
         """A bound for a sum of `terms` products, whose errors a transform may then amplify."""
         added = {
             "simt": 0.0,
-            "mma": terms / 8 * _TRUNCATION,
-            "tf32": 0.8 * TF32_ROUNDOFF + terms / 4 * _TRUNCATION,
+            "mma": truncation("half", terms),
+            "tf32": 0.8 * TF32_ROUNDOFF + truncation("tf32", terms),
             # The dropped tails, and the truncations within one tile.
-            "tf32x3": 2**-20 + 16 * _TRUNCATION,
+            "tf32x3": 2**-20 + truncation("tf32", 64),
         }[self.name]
         return sum_error(dtype, terms, amplification) + added * amplification
 

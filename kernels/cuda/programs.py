@@ -4,10 +4,12 @@ A kernel's arguments are C structs, passed by value. Each has a NamedTuple of th
 fields, whose annotations give the C types.
 """
 
+import contextlib
+import contextvars
 import functools
 import hashlib
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -66,6 +68,38 @@ def _digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
+class Launch(NamedTuple):
+    """A launch with its arguments packed. Calling it queues it on the current stream."""
+
+    function: Any
+    grid: tuple[int]
+    block: tuple[int]
+    arguments: tuple[Any, ...]
+    shared_bytes: int
+
+    def __call__(self) -> None:
+        try:
+            self.function(self.grid, self.block, self.arguments, shared_mem=self.shared_bytes)
+        except RuntimeError as error:
+            raise DeviceError(f"cannot launch {self.function.name}: {error}") from error
+
+
+_DEFERRED: contextvars.ContextVar[list[Launch] | None] = contextvars.ContextVar(
+    "deferred", default=None
+)
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[list[Launch]]:
+    """Collects this thread's launches, compiled and packed, instead of queuing them."""
+    launches: list[Launch] = []
+    token = _DEFERRED.set(launches)
+    try:
+        yield launches
+    finally:
+        _DEFERRED.reset(token)
+
+
 @dataclass(frozen=True)
 class Program:
     """One instance of a template with `kThreads`, `kSharedBytes` and a static `run`."""
@@ -77,6 +111,8 @@ class Program:
     shared_bytes: int = 0
     generated: str = ""
     """C++ that `file` needs before it."""
+    resident: int = 1
+    """How many blocks its registers must leave room for on a multiprocessor, from sm_80 on."""
 
     @property
     def entry(self) -> str:
@@ -98,8 +134,9 @@ class Program:
                 f"static_assert(sizeof({kind.__name__}) == {layout(kind).itemsize});"
                 for kind in self.parameters
             ),
-            # Without the 1, ptxas spills a few registers to fit one more block.
-            f'extern "C" __global__ void __launch_bounds__({self.threads}, 1)',
+            # Left to choose, ptxas spills a few registers to fit one more block.
+            f"constexpr int kResident = kArch >= 80 ? {self.resident} : 1;",
+            f'extern "C" __global__ void __launch_bounds__({self.threads}, kResident)',
             f"{self.entry}({declared})",
             f"{{ Program::run({', '.join(f'p{i}' for i in range(len(names)))}); }}",
         ]
@@ -118,8 +155,11 @@ class Program:
             np.array([record], layout(kind))
             for record, kind in zip(arguments, self.parameters, strict=True)
         )
-        with driver.attempt(f"launch {self.entry}"):
-            function((blocks,), (self.threads,), packed, shared_mem=self.shared_bytes)
+        launch = Launch(function, (blocks,), (self.threads,), packed, self.shared_bytes)
+        if (launches := _DEFERRED.get()) is None:
+            launch()
+        else:
+            launches.append(launch)
 
     def cover(self, count: int, *arguments: Sequence[Any]) -> None:
         """Launches an Elementwise program, whose threads loop if `count` exceeds the grid."""

@@ -15,8 +15,8 @@ from ..problems import Matmul
 from . import costs, cublas
 from .arrays import GpuArray, chunk, empty
 from .base import MatmulKernel, Multiply
-from .elementwise import Epilogue, finish
-from .programs import CTYPE, Int, Long, Pointer, Program, instance
+from .elementwise import Block, Epilogue, block_of, finish
+from .programs import CTYPE, Int, Long, Program, instance
 from .tiling import Extent
 
 _MAX_TERMS, _MAX_TOTALS = 5, 3
@@ -48,12 +48,6 @@ _SCHEDULES = {
 
 # How much a level multiplies the error of the products below it.
 _AMPLIFICATION = {"classic": 2.2, "winograd": 3.2}
-
-
-class Block(NamedTuple):
-    data: Pointer
-    batch_stride: Long
-    row_stride: Long
 
 
 class Combination(NamedTuple):
@@ -99,7 +93,7 @@ def _combine_program(dtype: str, width: int) -> Program:
 
 def _combine(step: Step, signs: list[int], stored: Mapping[str, GpuArray]) -> None:
     def blocks(names: list[str], length: int) -> list[Block]:
-        found = [Block(stored[name].address, *stored[name].steps[:2]) for name in names]
+        found = [block_of(stored[name]) for name in names]
         return found + [Block(0, 0, 0)] * (length - len(names))
 
     first = stored[step.totals[0]]
@@ -115,6 +109,7 @@ def _combine(step: Step, signs: list[int], stored: Mapping[str, GpuArray]) -> No
 
 class Strassen(MatmulKernel):
     family = "strassen"
+    replays = False
     exact = False
 
     def __init__(self, form: str, levels: int) -> None:

@@ -57,6 +57,7 @@ class Source(NamedTuple):
     type: str
     record: Any
     depth_major: bool
+    aligned: bool = False
 
 
 class Extent(NamedTuple):
@@ -88,9 +89,8 @@ class Target(NamedTuple):
 
 
 def matrix_source(dtype: str, depth_major: bool, aligned: bool) -> Source:
-    return Source(
-        instance("MatrixSource", CTYPE[dtype], depth_major, aligned), Matrices, depth_major
-    )
+    kind = instance("MatrixSource", CTYPE[dtype], depth_major, aligned)
+    return Source(kind, Matrices, depth_major, aligned)
 
 
 def matrices(operand: GpuArray, depth_major: bool) -> Matrices:
@@ -110,6 +110,8 @@ class Tiling:
     warp_columns: int
     depth_bytes: int
     stages: int
+    resident: int = 1
+    """The blocks that share a multiprocessor, if no operand has to pass through registers."""
 
     @property
     def variant(self) -> tuple[str, str]:
@@ -154,6 +156,8 @@ class Tiling:
     ) -> str | None:
         if reason := self.math.declines(extent.dtype, device):
             return reason
+        if extent.dtype == "float64" and self.warp_columns > 32 and self.threads < 256:
+            return "in float64, a thread's sums and operands would not fit its registers"
         parts = self.parts(extent, device) if split else 1
         if split and parts == 1:
             return "it is for a long sum with too few tiles to fill the GPU"
@@ -239,6 +243,7 @@ def gemm_program(t: Tiling, dtype: str, a: Source, b: Source, file: str = "gemm.
         (a.record, b.record, Partition, Destination, Epilogue),
         t.threads,
         t.shared_bytes(dtype, a.depth_major, b.depth_major),
+        resident=t.resident if a.aligned and b.aligned else 1,
     )
 
 
@@ -252,11 +257,11 @@ SIMT_128_64 = Tiling(SIMT, 128, 64, 32, 64, 64, 2)
 SIMT_64 = Tiling(SIMT, 64, 64, 32, 32, 64, 3)
 SIMT_32 = Tiling(SIMT, 32, 32, 16, 32, 64, 3)
 MMA_256 = Tiling(MMA, 128, 256, 64, 64, 64, 3)
-MMA_128 = Tiling(MMA, 128, 128, 64, 32, 64, 3)
+MMA_128 = Tiling(MMA, 128, 128, 64, 32, 64, 3, resident=2)
 MMA_128_64 = Tiling(MMA, 128, 64, 64, 32, 64, 3)
 MMA_64 = Tiling(MMA, 64, 64, 32, 32, 128, 3)
 MMA_32 = Tiling(MMA, 32, 32, 16, 32, 64, 2)
-TF32_128 = Tiling(TF32, 128, 128, 64, 32, 64, 4)
+TF32_128 = Tiling(TF32, 128, 128, 64, 32, 64, 4, resident=2)
 TF32_64 = Tiling(TF32, 64, 64, 32, 32, 128, 3)
 TF32X3_128 = Tiling(TF32X3, 128, 128, 64, 32, 64, 4)
 TF32X3_128_64 = Tiling(TF32X3, 128, 64, 64, 32, 64, 3)

@@ -100,7 +100,7 @@ class Sliding(NamedTuple):
         kind, aligned = CTYPE[self.dtype], self.is_aligned(address)
         if self.dense:
             return Source(instance("DenseWindowSource", kind, self.planar), Windows, True)
-        return Source(instance("WindowSource", kind, self.planar, aligned), Windows, True)
+        return Source(instance("WindowSource", kind, self.planar, aligned), Windows, True, aligned)
 
     def over(self, x: GpuArray) -> Windows:
         """`x` is (group, image, channel, row, column)."""

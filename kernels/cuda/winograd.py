@@ -9,10 +9,11 @@ from ..dtypes import ITEMSIZE, UNIT_ROUNDOFF
 from ..problems import Conv2d
 from ..winograd import header, transform
 from . import costs, cublas, tiling
-from .arrays import CHUNK_BYTES, GpuArray, chunk, empty
+from .arrays import GpuArray, chunk, empty
 from .base import exceeds
 from .convolution import ConvKernel, Convolve, images_per_pass, in_passes, is_planar
 from .costs import ceil_div, round_up
+from .driver import CHUNK_BYTES
 from .elementwise import NO_EPILOGUE, Epilogue, dense_copy, finish, finish_ms
 from .maths import HALVES, MMA, SIMT, TF32, TF32X3, Math, vendor_math
 from .programs import CTYPE, Divisor, Int, Long, Pointer, Program, Word, divisor, instance
@@ -232,6 +233,8 @@ class SplitChannels(Fused):
 
 class Staged(Winograd):
     """The transforms are passes of their own, around a batched product: ours, or else cuBLAS's."""
+
+    replays = False
 
     def __init__(self, outputs: int, tile: Tiling | None = None) -> None:
         super().__init__("staged", outputs, *(tile.variant if tile else ("cublas",)))

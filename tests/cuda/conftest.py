@@ -49,10 +49,12 @@ def world(machine, monkeypatch):
     from simulator import fake_cublas, fake_cupy, fake_torch
 
     fake_cupy.World.reset(machine, 90)
+    driver.external_stream.cache_clear()
     monkeypatch.setattr(driver, "cupy", lambda: fake_cupy.cupy)
     monkeypatch.setattr(driver, "torch", lambda: fake_torch.torch)
     monkeypatch.setattr(cublas, "_library", lambda: fake_cublas.library)
-    return fake_cupy.World
+    yield fake_cupy.World
+    driver.external_stream.cache_clear()
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Callers' arrays, streams, graphs, memory and failures."""
 
+import itertools
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ import zoo
 
 from kernelpick.kernels import dtypes, reference
 from kernelpick.kernels.constraints import DEFAULT, Constraints
-from kernelpick.kernels.cuda import BACKEND, arrays, driver, programs
+from kernelpick.kernels.cuda import BACKEND, arrays, driver, programs, tiling
 from kernelpick.kernels.devices import Device
 from kernelpick.kernels.errors import DataError, DeviceError, OperandError
 from kernelpick.kernels.plans import make_plan
@@ -67,6 +68,30 @@ def test_a_call_is_one_launch_on_the_caller_s_stream(library, world):
         plan(a, b)
     assert world.log == [("kernelpick_Gemm", handle)]
     assert driver.stream().ptr == 0
+
+
+def test_a_repeated_call_reuses_its_launch_and_no_other_call_does(gpu, monkeypatch):
+    plan, multiply, worked_out = make_plan(TILED, PROBLEM, gpu), tiling.Tiling.multiply, []
+    monkeypatch.setattr(
+        tiling.Tiling, "multiply", lambda *arguments: worked_out.append(multiply(*arguments))
+    )
+    tall_a, tall_b = np.concatenate([A, -A]), np.concatenate([B, 2 * B])
+    a, b = BACKEND.upload(tall_a), BACKEND.upload(tall_b)
+    outs = arrays.empty((2, 24, 40), "float32")
+    lefts, rights = np.s_[:24, 24:, ::2], np.s_[:16, 16:, ::2]
+    for left, right, out in [*itertools.product(lefts, rights, (0, 1))] * 2:
+        driver.clear(outs.address, outs.nbytes)
+        c = BACKEND.download(plan(a[left], b[right], outs[out]))
+        np.testing.assert_array_equal(c, tall_a[left] @ tall_b[right])
+    assert len(worked_out) == 18
+
+
+def test_a_repeated_call_follows_its_workspace(gpu):
+    call = zoo.Call(*zoo.smallest("cuda.implicit_gemm.split_k.simt.64x64", gpu), gpu)
+    first = call()
+    other = arrays.zeros((call.kernel.workspace(call.problem, gpu) // 4,), "float32")
+    np.testing.assert_array_equal(call(), first)
+    assert not BACKEND.download(other).any()
 
 
 def test_a_call_on_another_stream_waits_for_the_snapshot(world):
@@ -230,11 +255,12 @@ def test_every_product_has_a_kernel_of_ours_in_the_default_budget(dtype, device)
         assert all(0 < k.estimate_ms(problem, device) < np.inf for k in allowed)
 
 
-def test_split_precision_stays_in_the_default_budget_on_a_long_sum_of_one_sign(gpu):
+@pytest.mark.parametrize("form", ["64x64", "cublas"])
+def test_split_precision_stays_in_the_default_budget_on_a_long_sum_of_one_sign(form, gpu):
     """Truncation in the tensor cores does most harm where nothing cancels."""
-    kernel, problem = zoo.taken_by("cuda.gemm.tf32x3.64x64", Matmul(16, 16, 16384), gpu)
+    kernel, problem = zoo.taken_by(f"cuda.gemm.tf32x3.{form}", Matmul(32, 32, 16385), gpu)
     rng = np.random.default_rng(0)
-    a, b = (rng.uniform(1, 2, shape).astype(np.float32) for shape in [(16, 16384), (16384, 16)])
+    a, b = (rng.uniform(1, 2, shape).astype(np.float32) for shape in [(32, 16385), (16385, 32)])
     c = BACKEND.download(make_plan(kernel, problem, gpu)(BACKEND.upload(a), BACKEND.upload(b)))
     assert kernel.error(problem) < dtypes.DEFAULT_MAX_ERROR["float32"]
     cases.assert_close(c, reference.matmul(a, b), kernel.error(problem), 0)

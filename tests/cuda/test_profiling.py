@@ -1,14 +1,16 @@
 """What the stopwatch queues, and how profiling meets failures. No test here takes a time."""
 
+import functools
 import pickle
 
 import pytest
 import zoo
 from simulator import fake_cupy
 
-from kernelpick.kernels.cuda import BACKEND, arrays
+from kernelpick.kernels.cuda import BACKEND, arrays, programs
 from kernelpick.kernels.errors import DeviceError
-from kernelpick.kernels.problems import Matmul
+from kernelpick.kernels.plans import make_plan
+from kernelpick.kernels.problems import Conv2d, Matmul
 from kernelpick.selector.profiling.measure import measure
 
 PROBLEM = Matmul(64, 64, 64)
@@ -51,6 +53,24 @@ def test_operands_rotate_through_twice_the_l2_cache(turing, intervals):
     copies = 2 * turing.limits["l2_bytes"] // operand.nbytes
     assert len(seen) == 100
     assert all(len(set(seen[start : start + copies])) == copies for start in range(100 - copies))
+
+
+@pytest.mark.parametrize(
+    "problem", [PROBLEM, Conv2d((1, 8, 6, 8), (8, 8, 3, 3))], ids=["mm", "conv"]
+)
+def test_precompiling_launches_nothing_and_leaves_nothing_for_planning(problem, world, monkeypatch):
+    device, compiled, world.dry = BACKEND.device(), [], True
+    kernels = zoo.takers(problem, device)
+    monkeypatch.setattr(programs, "_function", functools.cache(programs._function.__wrapped__))
+    monkeypatch.setattr(fake_cupy.RawKernel, "compile", lambda kernel: compiled.append(kernel))
+    BACKEND.precompile(problem, device, kernels)
+    assert compiled
+    assert not world.kernels
+    compiled.clear()
+    weight = arrays.empty(problem.weight, "float32") if problem.op == "conv2d" else None
+    for kernel in kernels:
+        make_plan(kernel, problem, device, weight)
+    assert not compiled
 
 
 def test_running_out_of_memory_costs_one_kernel(world, monkeypatch):

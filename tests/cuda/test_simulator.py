@@ -4,14 +4,18 @@ import inspect
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import cases
+import numpy as np
 import pytest
 import zoo
 from simulator import fake_cupy
 from simulator.machine import Fault
 
-from kernelpick.kernels.cuda import BACKEND, programs, tiling
+from kernelpick.kernels.cuda import BACKEND, driver, programs, tiling
+from kernelpick.kernels.cuda.arrays import GpuArray
+from kernelpick.kernels.cuda.elementwise import NO_EPILOGUE, Epilogue
 from kernelpick.kernels.problems import Conv2d, Matmul
 
 GEMM = ("cuda.gemm.mma.64x64", Matmul(72, 72, 328, 2, dtype="float16"))
@@ -123,6 +127,21 @@ def parameters(function, name):
     if text in ("", "()") or "*args" in text or "**kwargs" in text:
         text = " ".join(re.findall(rf"(?:{name}|__init__)(\(.*\))", function.__doc__ or ""))
     return re.findall(r"(\w+)(?:=[^,]*)?\s*(?:,|\)|$)", text)
+
+
+def test_the_real_cupy_takes_our_arrays_streams_and_arguments(monkeypatch):
+    """As far as it goes with no GPU. Nothing reads or writes these addresses."""
+    cupy = driver.cupy()
+    monkeypatch.setattr(driver, "ordinal", lambda: 0)
+    like = SimpleNamespace(dtype=np.dtype("float32"))
+    for view in ((4096, (2, 3, 4, 5), (240, 4, 60, 12)), (4096, (), ()), (0, (0, 3), (12, 4))):
+        lent = BACKEND.lend(GpuArray(*view, "float32", 0, None), like)
+        assert isinstance(lent, cupy.ndarray)
+        back = BACKEND.borrow(lent, "x")
+        assert (back.address, back.shape, back.strides, back.dtype) == (*view, "float32")
+    assert [driver.external_stream.__wrapped__(handle).ptr for handle in (0, 64)] == [0, 64]
+    assert cupy.cuda.function.CNumpyArray(np.array([NO_EPILOGUE], programs.layout(Epilogue)))
+    assert cupy.RawKernel("", "entry", programs.OPTIONS).name == "entry"
 
 
 def test_the_stand_in_for_cupy_has_nothing_that_cupy_lacks():

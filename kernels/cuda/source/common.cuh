@@ -14,6 +14,9 @@ DEVICE double widen(double value) { return value; }
 DEVICE float widen(Half value) { return half_to_float(value.bits); }
 DEVICE float widen(BFloat16 value) { return bit_cast<float>(Word(value.bits) << 16); }
 
+// The bits of a float that TF32 has room for.
+DEVICE float tf32_head(float value) { return bit_cast<float>(bit_cast<Word>(value) & 0xffffe000); }
+
 // Rounds to nearest, ties to even.
 template <class T> DEVICE T narrow(Sum<T> value) {
   if constexpr (kSame<T, Half>) {

@@ -1,4 +1,4 @@
-// Passes over memory that surround the products: copies, epilogues and Strassen's sums.
+// Passes over memory that surround the products: copies, epilogues, sums and splits.
 #include <epilogue.cuh>
 
 constexpr int kMaxRank = 6;
@@ -71,6 +71,10 @@ constexpr int kMaxTerms = 5, kMaxTotals = 3;
 struct Block {
   void* data;
   Long batch_stride, row_stride;
+
+  template <class T> DEVICE T* at(Long matrix, Long row, Long column) const {
+    return static_cast<T*>(data) + matrix * batch_stride + row * row_stride + column;
+  }
 };
 
 // total[i] = the sum over j of signs[i * kMaxTerms + j] * term[j]. A total may be one of the terms.
@@ -86,9 +90,7 @@ template <class T, int Width> struct Combine : Elementwise {
     const Long per_row = p.columns / Width;
     each(p.batch * p.rows * per_row, [&](Long index) {
       const Long column = peel(index, per_row) * Width, row = peel(index, p.rows);
-      const auto in = [&](const Block& b) {
-        return static_cast<T*>(b.data) + index * b.batch_stride + row * b.row_stride + column;
-      };
+      const auto in = [&](const Block& b) { return b.at<T>(index, row, column); };
       Vector<T, Width> terms[kMaxTerms] = {};
 #pragma unroll
       for (int j = 0; j < kMaxTerms; ++j) {
@@ -107,6 +109,29 @@ template <class T, int Width> struct Combine : Elementwise {
         }
         store_vector(in(p.totals[i]), total);
       }
+    });
+  }
+};
+
+struct Splitting {
+  Block whole, heads, tails;
+  Long batch, rows, columns;
+};
+
+// Floats as their TF32 heads and exact tails.
+template <int Width> struct Split : Elementwise {
+  static DEVICE void run(const Splitting& p) {
+    const Long per_row = p.columns / Width;
+    each(p.batch * p.rows * per_row, [&](Long index) {
+      const Long column = peel(index, per_row) * Width, row = peel(index, p.rows);
+      Vector<float, Width> heads, tails = load_vector<Width>(p.whole.at<float>(index, row, column));
+#pragma unroll
+      for (int e = 0; e < Width; ++e) {
+        heads.at[e] = tf32_head(tails.at[e]);
+        tails.at[e] -= heads.at[e];
+      }
+      store_vector(p.heads.at<float>(index, row, column), heads);
+      store_vector(p.tails.at<float>(index, row, column), tails);
     });
   }
 };

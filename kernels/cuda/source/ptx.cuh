@@ -97,8 +97,9 @@ DEVICE Word shared_address(const void* pointer) {
 }
 
 // sm_80 and later. Starts to copy a chunk to shared memory, or to zero it without reading `from`.
+// L2 fetches the whole line, the rest of which the next steps along the depth will ask for.
 DEVICE void cp_async(void* to, const void* from, bool read) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                :
                : "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(read ? 16 : 0)
                : "memory");

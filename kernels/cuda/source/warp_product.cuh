@@ -175,7 +175,7 @@ struct SplitPrecision {
     Word heads[4], tails[4];
 
     DEVICE void set(int j, Word word) {
-      heads[j] = word & 0xffffe000;
+      heads[j] = bit_cast<Word>(tf32_head(bit_cast<float>(word)));
       tails[j] = bit_cast<Word>(bit_cast<float>(word) - bit_cast<float>(heads[j]));
     }
   };

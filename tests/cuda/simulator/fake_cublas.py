@@ -24,6 +24,16 @@ def to_tf32(values):
     return (np.ascontiguousarray(values).view(np.uint32) & 0xFFFFE000).view(np.float32)
 
 
+def _on_tensor_cores(left, right):
+    """TF32 products, with the sum truncated after each block of four, as warp.h does."""
+    left, right = (to_tf32(stack).astype(np.float64) for stack in (left, right))
+    sums = np.zeros((*left.shape[:2], right.shape[2]))
+    for k in range(0, left.shape[2], 4):
+        sums += left[:, :, k : k + 4] @ right[:, k : k + 4]
+        sums.view(np.int64)[...] &= -1 << 29
+    return sums.astype(np.float32)
+
+
 def _create(result):
     if World.graphs:
         return _NOT_SUPPORTED
@@ -64,7 +74,7 @@ def _gemm(handle, trans_a, trans_b, m, n, k, alpha, *rest):
             dtypes.widen(stack.swapaxes(1, 1 + trans), sums)
             for stack, trans in ((left, trans_a), (right, trans_b))
         )
-        product = to_tf32(left) @ to_tf32(right) if compute == 77 else left @ right
+        product = _on_tensor_cores(left, right) if compute == 77 else left @ right
         total = alpha * product + (beta * dtypes.widen(result, sums) if beta else 0)
         result[...] = dtypes.narrow(total, _TYPES[c[1]])
 
