@@ -67,6 +67,20 @@ def test_conv2d_keeps_the_layout_and_sees_new_weights(api):
         np.testing.assert_array_equal(y.get(), expected)
 
 
+def test_a_pytorch_model_runs_on_the_gpu(api, hardware):
+    if not hardware:
+        pytest.skip("it needs torch's CUDA build")
+    from kernelpick.torch import optimize
+
+    torch = driver.torch()
+    layers = torch.nn.Conv2d(32, 32, 3, padding=1), torch.nn.ReLU(), torch.nn.Conv2d(32, 8, 1)
+    model, x = torch.nn.Sequential(*layers).eval(), torch.randn(2, 32, 12, 12)
+    with torch.no_grad():
+        expected, model, x = model(x), model.cuda(), x.cuda()
+        y = optimize(model, x, max_workspace=0, max_error=2e-5)(x)  # These rule cuDNN out.
+    torch.testing.assert_close(y.cpu(), expected, rtol=1e-4, atol=1e-4)
+
+
 def test_a_described_gpu_is_answered_for_by_name(api):
     choice = api.default_selector().select(Matmul(4096, 4096, 4096), zoo.TURING.name)
     assert (choice.kernel in zoo.KERNELS, choice.source) == (True, "heuristic")
