@@ -21,38 +21,38 @@ _OTHERS = {
     r"\w*Attention": ATTENTION,
     r"Einsum|\w*(Conv|MatMul|Gemm)\w*": "",  # Named as the file names them.
 }
-_LARGEST_SHAPE_DATA = 1024  # Elements. Larger initializers are weights, not shapes.
 
 
 def read_onnx(path: Path, sizes: Mapping[str, int]) -> Workload:
     try:
         import onnx.inliner
         from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
+        from .onnx_shapes import LARGEST_SHAPE_DATA, known_tensors
     except ImportError as error:
         raise DataError(f"cannot read {path} without the onnx package: install it") from error
     try:
         model = onnx.load(path, "protobuf", load_external_data=False)
         if not model.graph.node:
             raise ValueError("it has no graph")
-        constants = _drop_weights(model.graph)
+        constants = _drop_weights(model.graph, LARGEST_SHAPE_DATA)
         unknown = _fix_sizes(path, model.graph, sizes, constants)
         model = onnx.inliner.inline_local_functions(model) if model.functions else model
-        model = onnx.shape_inference.infer_shapes(model, data_prop=True)
-        return _Graph(model.graph, constants, unknown).workload()
+        return _Graph(model.graph.node, known_tensors(model), constants, unknown).workload()
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}") from error
     except (DecodeError, onnx.shape_inference.InferenceError, ValueError, LookupError) as error:
         raise DataError(f"cannot read {path} as an ONNX model: {error}") from error
 
 
-def _drop_weights(graph: Any) -> set[str]:
+def _drop_weights(graph: Any, largest_kept: int) -> set[str]:
     """Makes weights inputs, since shape inference copies the model. Returns every constant."""
     from onnx import helper
 
     constants = {tensor.name for tensor in graph.initializer}
     declared = {value.name for value in graph.input}
     for index, tensor in reversed(list(enumerate(graph.initializer))):
-        if math.prod(tensor.dims) > _LARGEST_SHAPE_DATA or tensor.external_data:
+        if math.prod(tensor.dims) > largest_kept or tensor.external_data:
             if tensor.name not in declared:
                 value = helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
                 graph.input.append(value)
@@ -83,16 +83,11 @@ def _fix_sizes(path: Path, graph: Any, sizes: Mapping[str, int], constants: set[
 
 
 class _Graph:
-    def __init__(self, graph: Any, constants: set[str], unknown: list[str]) -> None:
-        self._nodes, self._constants, self._quantized = graph.node, constants, set[str]()
+    def __init__(self, nodes: Any, tensors: Any, constants: set[str], unknown: list[str]) -> None:
+        self._nodes, self._tensors = nodes, tensors
+        self._constants, self._quantized = constants, set[str]()
         advice = "".join(f" --size {name}=N" for name in unknown)
         self._unsized = "layer of unknown size" + (advice and f": give{advice}")
-        self._tensors = {t.name: (tuple(t.dims), t.data_type) for t in graph.initializer}
-        for value in (*graph.input, *graph.value_info, *graph.output):
-            tensor = value.type.tensor_type
-            if tensor.shape.dim and all(dim.HasField("dim_value") for dim in tensor.shape.dim):
-                shape = tuple(dim.dim_value for dim in tensor.shape.dim)
-                self._tensors[value.name] = shape, tensor.elem_type
 
     def workload(self) -> Workload:
         workload = Workload()

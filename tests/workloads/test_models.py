@@ -16,8 +16,8 @@ nn = torch.nn
 
 @pytest.fixture
 def onnx_file(tmp_path):
-    def saved(inputs, body, **weights):
-        text = f'<ir_version: 9, opset_import: ["": 19]> g ({inputs}) => (y) {{ {body} }}'
+    def saved(inputs, body, opset=19, **weights):
+        text = f'<ir_version: 9, opset_import: ["": {opset}]> g ({inputs}) => (y) {{ {body} }}'
         model = onnx.parser.parse_model(text)
         for name, shape in weights.items():
             array = np.zeros(shape, np.float32)
@@ -63,6 +63,24 @@ def test_onnx_symbolic_sizes_are_asked_for(onnx_file):
         DataError, match="no input has a size named tim; the names are: batch, time"
     ):
         read_workload(path, sizes={"tim": 50})
+
+
+def test_onnx_shapes_that_the_graph_computes(onnx_file):
+    body = """
+        s = Shape(x)
+        row = Constant<value=int64[1, 2] {1, 2}>()
+        two = Squeeze<axes=[0]>(row)
+        less = Div(s, two)
+        more = Mul(less, two)
+        same = Equal(less, s)
+        kept = Where(same, more, less)
+        a = ConstantOfShape(kept)
+        y = MatMul(a, w)
+    """
+    path = onnx_file("float[tokens, 12] x", body, opset=11, w=(6, 200))
+    assert read_workload(path, sizes={"tokens": 5}).counts == {
+        Matmul(5, 200, 6, constant_b=True): 1
+    }
 
 
 def test_onnx_quantized_and_conditional_layers_are_named(onnx_file):
