@@ -10,6 +10,12 @@ def seeded():
     torch.compiler.reset()
 
 
+@pytest.fixture(autouse=True)
+def never_tiny(monkeypatch):
+    """The tests' models are so small that they might otherwise stay with PyTorch."""
+    monkeypatch.setattr("kernelpick.torch._tiny._MOST_ELEMENTS", 0)
+
+
 @pytest.fixture
 def steps():
     """The steps that run, in order."""

@@ -17,7 +17,7 @@ from kernelpick.kernels.errors import KernelpickWarning, OperandError
 from kernelpick.selector.choice import Alternative, Choice
 from kernelpick.selector.dispatch import Selector
 from kernelpick.selector.workloads.recording import record
-from kernelpick.torch import _layers, _program, explain, optimize
+from kernelpick.torch import _layers, _program, _tiny, explain, optimize
 
 
 def network():
@@ -169,6 +169,18 @@ def test_exact_keeps_a_nan_where_it_is(wrap):
     x[0, 0, 9, 9] = torch.nan
     with torch.no_grad():
         assert wrap(model, x)(x).isnan().sum() == 64 * 9
+
+
+@pytest.mark.parametrize(("ours", "kept"), [(5, False), (1, True)])
+def test_inputs_on_which_the_whole_model_loses_stay_with_pytorch(ours, kept, x, steps, monkeypatch):
+    times = iter([ours, 1])
+    monkeypatch.setattr(_tiny, "_MOST_ELEMENTS", x.numel())
+    monkeypatch.setattr(_tiny, "_seconds", lambda *_: next(times))
+    fast = optimize(network(), x)
+    for images, traced in ((x, kept), (x[..., 2:], kept), (x.repeat(2, 1, 1, 1), True)):
+        steps.clear()
+        fast(images)
+        assert bool(steps) == traced
 
 
 def test_an_exported_module(x, check, steps):

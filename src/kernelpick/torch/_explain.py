@@ -20,6 +20,7 @@ from ._moves import MaxPool
 from ._optimized import Optimized, as_inputs, inference, optimize
 from ._program import SETTLE_AFTER, interceptor
 from ._steps import Step
+from ._tiny import elements
 
 _RUNS = 5
 
@@ -58,8 +59,7 @@ def explain(model: nn.Module, example_inputs: Any = None) -> list[LayerReport]:
         model = optimize(model, example_inputs)
 
     def run() -> None:
-        args, kwargs = copied(inputs)
-        model(*args, **kwargs)
+        model._infer(*copied(inputs))
 
     with inference(model):
         for _ in range(SETTLE_AFTER + 1):
@@ -68,6 +68,8 @@ def explain(model: nn.Module, example_inputs: Any = None) -> list[LayerReport]:
         theirs = time_steps(run, lambda step, *operands: step.operation.reference(*operands))
     reports = [_report(step, ms, theirs[step]) for step, ms in ours.items() if step in theirs]
     print(_table(reports))
+    if reports and elements(*inputs) <= model._tiny:
+        print("PyTorch runs inputs this small: entering the graph costs more than the layers gain.")
     return reports
 
 

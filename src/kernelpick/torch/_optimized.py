@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from ..kernels.constraints import Constraints
 from ..kernels.errors import OperandError
 from ._gradients import Inputs, copied, differentiable, is_observed, is_plain, state_of
+from ._tiny import elements, tiny_elements
 from ._tracing import Tracer
 
 if TYPE_CHECKING:
@@ -47,6 +48,8 @@ def optimize(
             before = state_of(model)
             result = optimized(*args, **kwargs)
             optimized._repeatable = is_plain(result) and state_of(model) == before
+            if optimized._repeatable and not is_observed(model):
+                optimized._tiny = tiny_elements(model, optimized._infer, optimized._example)
     return optimized
 
 
@@ -59,7 +62,7 @@ def as_inputs(example: Any) -> Inputs:
 @contextlib.contextmanager
 def inference(model: nn.Module) -> Iterator[None]:
     """For calls that the user did not make: they leave the model's buffers as they were."""
-    with torch.no_grad():
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
         saved = [(buffer, buffer.clone()) for buffer in model.buffers() if not buffer.is_sparse]
         try:
             yield
@@ -86,6 +89,8 @@ class Optimized(nn.Module):  # type: ignore[misc]
     _example: Inputs
     _repeatable = False
     """Whether a call is known to give nothing but its result, so that it can be made twice."""
+    _tiny: float = 0
+    """Inputs of up to so many elements go to PyTorch."""
 
     def __init__(self, model: nn.Module, example: Inputs, constraints: Constraints) -> None:
         super().__init__()
@@ -99,7 +104,7 @@ class Optimized(nn.Module):  # type: ignore[misc]
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = self.__wrapped__, self._example, self._constraints
-        return Optimized, arguments, {"_repeatable": self._repeatable}
+        return Optimized, arguments, {"_repeatable": self._repeatable, "_tiny": self._tiny}
 
     def train(self, mode: bool = True) -> "Optimized":
         self.__wrapped__.train(mode)
@@ -114,7 +119,7 @@ class Optimized(nn.Module):  # type: ignore[misc]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         model = self.__wrapped__
-        if _is_transformed():
+        if _is_transformed() or (self._tiny and elements(args, kwargs) <= self._tiny):
             return model(*args, **kwargs)
         if not torch.is_grad_enabled():
             return self._infer(args, kwargs)
