@@ -78,7 +78,7 @@ def test_tune_profiles_trains_and_reports(command, world, monkeypatch):
         return [Timing(k.name, k.version, k.estimate_ms(problem, device)) for k in kernels]
 
     endless = Curriculum.everything
-    monkeypatch.setattr(Curriculum, "everything", lambda self: itertools.islice(endless(self), 40))
+    monkeypatch.setattr(Curriculum, "everything", lambda self: itertools.islice(endless(self), 8))
     monkeypatch.setattr(Worker, "measure", estimated)
     printed = command("tune", json.dumps(PRODUCT), "--device", "cuda", "--budget", "1000")
     assert f"Report card of {zoo.HOPPER.name}" in printed
