@@ -25,6 +25,13 @@ def test_it_lists_its_own_device_and_every_kernel(server):
     assert [kernel["name"] for kernel in kernels] == list(registry.all_kernels())
 
 
+def test_it_answers_for_a_gpu_that_it_does_not_have(server):
+    devices = server.http.get("/v1/devices").json()["devices"]
+    name = next(device["name"] for device in devices if device["isa"] == "sm_90")
+    choice = server.select(device=name).json()
+    assert (choice["device"], registry.kernel(choice["kernel"]).backend) == (name, "cuda")
+
+
 def test_submitted_timings_answer_at_once_for_a_device_that_is_not_here(server):
     def submit(winner, **query):
         table = "\ufeff" + timings_csv("Remote GPU/1", [50, 150], winner).replace("\n", "\r\n")
