@@ -1,4 +1,6 @@
+import gc
 import json
+import weakref
 
 import pytest
 from servers import LAYER
@@ -8,6 +10,8 @@ from kernelpick.kernels.constraints import Constraints
 from kernelpick.kernels.problems import problem_from_dict
 from kernelpick.selector.choice import Choice
 from kernelpick.selector.dispatch import Selector
+from kernelpick.service.answers import Answers
+from kernelpick.service.settings import Settings
 
 PRODUCT = {"op": "matmul", "m": 16, "n": 16, "k": 16, "batch": 4096}
 
@@ -81,3 +85,17 @@ def test_curls_default_content_type_is_taken(server):
     form = {"content-type": "application/x-www-form-urlencoded"}
     response = server.http.post("/v1/select", content=json.dumps({"problem": LAYER}), headers=form)
     assert response.json() == server.select().json()
+
+
+def test_a_replaced_state_is_freed_without_a_collection():
+    answers = Answers(Settings())
+    answers.catalog.refresh()
+    answers.one(json.dumps({"problem": LAYER}).encode())
+    state = weakref.ref(answers.catalog.entry(None).selector.state())
+    gc.disable()
+    try:
+        answers.catalog.store().change_rules(answers.catalog.default)
+        answers.catalog.refresh()
+        assert state() is None
+    finally:
+        gc.enable()
