@@ -9,7 +9,6 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from .. import __version__
 from . import logs, openapi
 from .gate import Gate, respond
 from .refusals import Refusal, reply_to
@@ -46,7 +45,7 @@ def create_app() -> Gate:
     state = State(settings)
     app = FastAPI(
         title="kernelpick",
-        version=__version__,
+        version=protocol.RELEASE,
         lifespan=state.running,
         docs_url=None,  # Both pages would load scripts from the internet.
         redoc_url=None,

@@ -1,15 +1,17 @@
 """The Open Inference Protocol, and the weights that its requests may name."""
 
+from importlib import metadata
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Request, Response
 
-from ... import __version__
 from ...selector.store.weights import weight_sizes
 from ..messages import VERSION, Conv2dRequest, MatmulRequest, Tensors
 from ..openapi import takes
 from ..refusals import Refusal
 from ..state import state_of
+
+RELEASE = metadata.version("kernelpick")
 
 router = APIRouter(tags=["run"])
 
@@ -32,7 +34,7 @@ def _example(**shapes: int) -> dict[str, Any]:
 
 @router.get("/v2")
 async def server_metadata() -> dict[str, Any]:
-    return {"name": "kernelpick", "version": __version__, "extensions": ["binary_tensor_data"]}
+    return {"name": "kernelpick", "version": RELEASE, "extensions": ["binary_tensor_data"]}
 
 
 @router.get("/v2/health/live")
