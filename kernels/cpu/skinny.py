@@ -19,7 +19,7 @@ class Rows(NativeMatmul):
         return None
 
     def error(self, problem: Matmul) -> float:
-        return sum_error(problem.dtype, min(problem.k, 512) + problem.k / 8)
+        return sum_error(problem.dtype, min(problem.k, 512) + problem.k / 4)
 
     def scratch(self, problem: Matmul, machine: Machine) -> int:
         return 0

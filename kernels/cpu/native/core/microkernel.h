@@ -174,6 +174,9 @@ struct Output {
   }
 };
 
+// With a small tile, a step is so short that fetching in each would take slots from the products.
+constexpr int kStepsPerFetch = kRegisters == 16 ? 2 : 1;
+
 // Prefetches a run of memory evenly over so many steps.
 struct Fetcher {
   const char* at;
@@ -208,12 +211,16 @@ __attribute__((noinline)) void multiply_tiles(Index row, Index count, const Rows
         b += depth * NV * kLanes<T>;
         continue;
       }
+      const auto step = [&](Index p) KP_LAMBDA {
+        tile.step(a, p, b, Whole<T>{});
+        b += NV * kLanes<T>;
+      };
       Index p = 0;
       do {
         first();
         if constexpr (Rows::kFetches && NV > 1) second();
-        tile.step(a, p, b, Whole<T>{});
-        b += NV * kLanes<T>;
+        step(p);
+        if (kStepsPerFetch == 2 && ++p < depth) step(p);
       } while (++p < depth);
     } while (++segment < rows.segments);
     sink.write(tile, row, panel.width);
@@ -228,7 +235,7 @@ void multiply(Index count, const Rows& rows, const Panel<T>& panel, const Output
   with_constant<kNV>(ceil_div(panel.width, kLanes<T>), [&](auto nv) KP_LAMBDA {
     constexpr int NV = decltype(nv)::value, MR = rows_for(NV);
     const Index tiles = ceil_div(count, MR), height = count / tiles, taller = count % tiles;
-    const Index steps = tiles * rows.segments * panel.depth;
+    const Index steps = tiles * rows.segments * ceil_div(panel.depth, kStepsPerFetch);
     Fetcher fetchers[2] = {{ahead, panel.data, steps}, {rows.ahead, panel.data, steps}};
     const auto run = [&](Index row, Index number, Index mr) KP_LAMBDA {
       with_constant<MR>(mr, [&](auto constant) KP_LAMBDA {

@@ -94,6 +94,7 @@ class Part {
   KP_INLINE explicit Part(Index count) : count_(int(std::min<Index>(count, kLanes<T>))) {}
 
   KP_INLINE Vec<T> load(const T* from) const {
+    show_sanitizer(from);
 #if defined(__AVX512F__)
     if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps(mask(), from);
     else return _mm512_maskz_loadu_pd(mask(), from);
@@ -111,6 +112,7 @@ class Part {
   }
 
   KP_INLINE void store(T* to, Vec<T> value) const {
+    show_sanitizer(to);
 #if defined(__AVX512F__)
     if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(to, mask(), value);
     else _mm512_mask_storeu_pd(to, mask(), value);
@@ -122,6 +124,13 @@ class Part {
 
  private:
   KP_INLINE unsigned mask() const { return (1u << count_) - 1; }
+
+  // AddressSanitizer does not see masked instructions.
+  KP_INLINE void show_sanitizer([[maybe_unused]] const volatile T* at) const {
+#ifdef __SANITIZE_ADDRESS__
+    if (count_ > 0) [[maybe_unused]] const T ends[] = {at[0], at[count_ - 1]};
+#endif
+  }
 
   // In halving pieces: AVX2's masked store is microcoded on AMD processors.
   __attribute__((noinline)) static void store_some(T* to, Vec<T> value, int count) {

@@ -8,7 +8,7 @@ namespace {
 
 template <class T>
 class SkinnyRows final : public Matmul<T> {
-  static constexpr Index kRowsAtOnce = 16, kStretch = 64 * kNR<T>;
+  static constexpr Index kStretch = 64 * kNR<T>;
 
  public:
   explicit SkinnyRows(const MatmulSetup<T>& setup)
@@ -33,11 +33,13 @@ class SkinnyRows final : public Matmul<T> {
 
  private:
   void sweep(const Matrices<T>& a, const Operand<T>& b, T* c, Range columns) const {
+    // Fewer rows at once stream better, but C is then loaded and stored more often.
+    const Index rows_at_once = g.m <= 4 ? 8 : 16;
     // One panel's rows are too short to stream, so nothing is gained by leaving the registers.
-    for (const Range depth : Blocks({0, g.k}, columns.size() <= kNR<T> ? 512 : kRowsAtOnce))
+    for (const Range depth : Blocks({0, g.k}, columns.size() <= kNR<T> ? 512 : rows_at_once))
       for (Index j = columns.begin; j < columns.end; j += kNR<T>) {
         const Index width = std::min<Index>(kNR<T>, columns.end - j), step = b.step * sizeof(T);
-        const char* next = reinterpret_cast<const char*>(b.at(depth.begin, j).data) + 2 * kNR<T> * sizeof(T);
+        const char* next = reinterpret_cast<const char*>(b.at(depth.begin, j).data) + 5 * kNR<T> * sizeof(T);
         Streams streams{{next, next + 2 * kCacheLine, next + kCacheLine}, {step, step, step}};
         (width == kNR<T> ? whole_ : last_)
             .run({a[0].at(0, depth.begin).data, a.row_step(), a.column_step(), b.at(depth.begin, j).data,
