@@ -4,16 +4,31 @@ BIN := $(VENV)/bin
 INPUTS := pyproject.toml CMakeLists.txt \
 	$(shell find kernels selector service src/kernelpick models training_data -type f ! -name '*.pyc')
 # Without isolation the build folder stays valid, and a rebuild compiles only what changed.
-INSTALL := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --quiet --no-build-isolation
+PIP := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip --quiet --disable-pip-version-check
+INSTALL := $(PIP) install --no-build-isolation
+# Two parts run side by side, so idle threads must sleep. The tests start many interpreters.
+PYTEST := env -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=passive $(BIN)/pytest -q
+PARTS := test-rest test-cuda-0 test-cuda-1 test-cpu
 
-.PHONY: run test lint gpu-check
+.PHONY: run install test $(PARTS) lint wheel gpu-check
 
-run: $(VENV)/.run
+run: install
 	$(BIN)/kernelpick tune --if-needed
 	$(BIN)/kernelpick serve $(SERVE)
 
+install: $(VENV)/.run
+
 test: $(VENV)/.test
-	$(BIN)/pytest $(TESTS)
+	@$(MAKE) --no-print-directory -j2 -k $(PARTS)
+
+test-rest:
+	$(PYTEST) --ignore tests/cpu --ignore tests/cuda
+
+test-cuda-0 test-cuda-1: test-cuda-%:
+	$(PYTEST) tests/cuda --shard $*/2
+
+test-cpu:
+	$(PYTEST) tests/cpu
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -21,13 +36,16 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+wheel: $(VENV)/.tools
+	$(PIP) wheel --no-build-isolation --no-deps --wheel-dir dist .
+
 # Needs no build: only NumPy, CuPy, pytest and a CUDA build of torch.
 gpu-check:
 	$(PYTHON) benchmarks/cuda/check.py $(ARGS)
 
 $(VENV)/.tools:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "scikit-build-core>=0.11" "nanobind>=2.4" cmake ninja
+	$(PIP) install "scikit-build-core>=0.11" "nanobind>=2.4" cmake ninja
 	touch $@
 
 $(VENV)/.run: $(VENV)/.tools $(INPUTS)
@@ -36,6 +54,7 @@ $(VENV)/.run: $(VENV)/.tools $(INPUTS)
 	touch $@
 
 $(VENV)/.test: $(VENV)/.tools $(INPUTS)
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(INSTALL) --editable ".[test,lint,onnx,postgres,ray]"
+	@echo "Building kernelpick and installing its test tools. The first time takes a few minutes."
+	$(PIP) install --no-compile torch==2.13.0
+	$(INSTALL) --no-compile --editable ".[test,lint,onnx,postgres,ray]"
 	touch $@
