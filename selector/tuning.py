@@ -21,7 +21,7 @@ def check_budget(seconds: float) -> float:
 
 def profiling_share(budget_s: float) -> float:
     """Of a tune's budget. The rest is about what training takes."""
-    return check_budget(budget_s) - min(budget_s / 4, 12 + 2 * math.sqrt(budget_s))
+    return check_budget(budget_s) - min(budget_s / 3, 12 + 2 * math.sqrt(budget_s))
 
 
 def local_device(selector: Selector, name: DeviceLike) -> Device:

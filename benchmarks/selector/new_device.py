@@ -2,7 +2,7 @@
 
 python benchmarks/selector/new_device.py FOLDER [--budgets 125 250 500] [--seeds 3]
 
-The other three AMD devices are known, less every layer of the test file.
+The other devices that have a training file are known, less every layer of the test file.
 """
 
 import sys
@@ -23,8 +23,8 @@ def trials(folder: Path, name: str, budget: int, seeds: int) -> np.ndarray:
     """Scores by seed and method."""
     data, test = public.dataset(folder, f"{name}-train"), public.timings(folder, f"{name}-test")
     held_out = public.dataset(folder, f"{name}-test")
-    known = [public.dataset(folder, f"{other}-train") for other in public.AMD if other != name]
-    others = [without(other, held_out) for other in known]
+    known = (other for other in public.names(folder, "*-train") if other != name)
+    others = [without(public.dataset(folder, f"{other}-train"), held_out) for other in known]
 
     def trial(seed: int) -> list[float]:
         drawn = data[np.random.default_rng(seed).permutation(len(data))[:budget]]
@@ -42,13 +42,13 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     options, results = parser.parse_args(), {}
     print("| device | problems | " + " | ".join(METHODS) + " |\n" + "| --- " * 5 + "|")
-    for name in public.SPLIT:
+    for name in public.names(options.folder, "*-test"):
         for budget in options.budgets:
             scores = results[name, budget] = trials(options.folder, name, budget, options.seeds)
             cells = (f"{s.mean():.1%} ({s.min():.1%} to {s.max():.1%})" for s in scores.T)
             print(f"| {name} | {budget} | {' | '.join(cells)} |", flush=True)
     met = [
-        public.check(f"{name}, {budget} problems", scores[:, -1].mean(), TARGETS[name])
+        public.check(f"{name}, {budget} problems", scores[:, -1].mean(), TARGETS.get(name))
         for (name, budget), scores in results.items()
         if budget == TARGET_BUDGET
     ]

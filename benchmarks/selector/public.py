@@ -12,15 +12,19 @@ from kernelpick.selector.store.files import read_timing_files
 from kernelpick.selector.store.records import Timings, times_of
 from kernelpick.selector.training.dataset import Dataset, datasets
 
-SPLIT = ("mi300x", "gfx1030")  # These have a test file.
-AMD = (*SPLIT, "mi100", "gfx900")
-CUDNN = ("cudnn-v100", "cudnn-titan-xp", "cudnn-k80")
-
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description)
-    arguments.add_argument("folder", type=Path, help="holds mi300x-train.csv.gz and the others")
+    arguments.add_argument("folder", type=Path, help="holds NAME-train.csv.gz, NAME-test.csv.gz")
     return arguments
+
+
+def names(folder: Path, pattern: str) -> list[str]:
+    """Of the files that match, without the suffix and without `-train` or `-test`."""
+    stems = sorted(path.name.removesuffix(".csv.gz") for path in folder.glob(f"{pattern}.csv.gz"))
+    if not stems:
+        raise SystemExit(f"{folder} holds no {pattern}.csv.gz")
+    return [stem.removesuffix("-train").removesuffix("-test") for stem in stems]
 
 
 @functools.cache
@@ -48,6 +52,8 @@ def scores(ranker: Ranker, test: Timings) -> tuple[float, float]:
     return float(first), float(both)
 
 
-def check(title: str, score: float, target: float) -> bool:
-    print(f"{title}: {score:.2%}; target {target:.1%}: {'met' if score >= target else 'MISSED'}")
-    return score >= target
+def check(title: str, score: float, target: float | None) -> bool:
+    met = target is None or score >= target
+    verdict = "" if target is None else f"; target {target:.1%}: {'met' if met else 'MISSED'}"
+    print(f"{title}: {score:.2%}{verdict}", flush=True)
+    return met

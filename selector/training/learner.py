@@ -10,14 +10,19 @@ from .gaussian import GaussianProcess
 from .teacher import Standardiser, teacher_for
 from .transfer import Source
 
+MAX_CANDIDATES = 6000  # For one round. Callers draw that many from a larger set.
 _SHORTLIST = 1500
 
 
-def representatives(candidates: Shapes, count: int, sources: Sequence[Source] = ()) -> Array:
+def representatives(
+    candidates: Shapes, count: int, sources: Sequence[Source] = (), weights: Array | None = None
+) -> Array:
     """With nothing timed yet: the rows nearest to the centres of as many clusters."""
     points = Standardiser(candidates, sources)(candidates)
     count = min(count, len(np.unique(points, axis=0)))
-    clusters = KMeans(count, n_init=1, max_iter=10, random_state=0).fit(points)
+    clusters = KMeans(count, n_init=1, max_iter=10, random_state=0).fit(
+        points, sample_weight=weights
+    )
     return np.unique(clusters.transform(points).argmin(0))
 
 

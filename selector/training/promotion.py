@@ -1,7 +1,7 @@
 """Puts a new model in force only if it is no worse than the old, and takes that back."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +10,12 @@ from ...kernels.errors import DataError, DeviceError
 from ..model import Model
 from ..state import model_for
 from ..store.database import Store
-from ..store.records import Timings
 from .dataset import Array, Dataset, datasets, layer_of
 from .scoring import picks_of
 from .trainer import Course, courses, in_parallel, train
+from .transfer import other_timings
 
 _FEW = 20  # Problems. Fewer cannot tell two models apart.
-_MAX_OTHERS = 8
 
 
 class Outcome(NamedTuple):
@@ -38,13 +37,8 @@ class _Contest(NamedTuple):
 def stored_courses(store: Store, device: str, use_prior: bool = True) -> list[Course]:
     """What the store has to train `device` on."""
     timings = store.timings(device)
-
-    def others() -> Iterator[Timings]:
-        names = [name for name in store.problem_counts() if name != device]
-        return map(store.timings, names[:_MAX_OTHERS])
-
     prior = model_for(store, timings.device, stored_own=False) if use_prior else None
-    return courses(timings, others, prior)
+    return courses(timings, lambda: other_timings(store, device), prior)
 
 
 def retrain(store: Store, device: str) -> Outcome:

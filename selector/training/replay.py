@@ -5,10 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from .dataset import Array, Dataset
-from .learner import most_informative, representatives
+from .learner import MAX_CANDIDATES, most_informative, representatives
 from .transfer import Source
-
-_CANDIDATES = 6000
 
 
 def replay(
@@ -16,11 +14,11 @@ def replay(
 ) -> Iterator[Array]:
     """Yields the rows that are timed after each round. It reads no other row's timings."""
     rng, budget = np.random.default_rng(seed), min(budget, len(data))
-    sample = rng.permutation(len(data))[:_CANDIDATES]
+    sample = rng.permutation(len(data))[:MAX_CANDIDATES]
     timed = sample[representatives(data.untimed()[sample], min(80, max(1, budget // 4)), sources)]
     yield timed
     while len(timed) < budget:
-        sample = rng.permutation(np.setdiff1d(np.arange(len(data)), timed))[:_CANDIDATES]
+        sample = rng.permutation(np.setdiff1d(np.arange(len(data)), timed))[:MAX_CANDIDATES]
         count = min(max(10, budget // 8), budget - len(timed))
         picked = most_informative(data[timed], data.untimed()[sample], count, sources)
         yield (timed := np.append(timed, sample[picked]))

@@ -1,6 +1,6 @@
 """What other devices say about a problem, as features for this device's teacher."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,13 +9,22 @@ from numpy.typing import ArrayLike
 from ...kernels.devices import Device
 from ..features import feature_matrix
 from ..model import Model
+from ..store.database import Store
+from ..store.records import Timings
 from .boosting import boost
 from .dataset import Array, Dataset, Shapes
 
 MAX_SOURCES = 3
+_MAX_OTHERS = 8
 _MAX_ROWS = 10_000
 _MAX_KERNELS = 24
 _WORTHWHILE = 0.02  # The least mean score of a kernel that is worth predicting.
+
+
+def other_timings(store: Store, device: str) -> Iterator[Timings]:
+    """Of the other devices that have most."""
+    names = [name for name in store.problem_counts() if name != device]
+    return map(store.timings, names[:_MAX_OTHERS])
 
 
 def related(target: Shapes, others: Sequence[Dataset]) -> list[Dataset]:

@@ -171,6 +171,26 @@ def test_the_learner_asks_where_the_choice_is_close_and_follows_the_workload(mad
     assert single[weighted].mean() > 0.8
 
 
+def test_suggestions_start_from_nothing_and_then_go_where_the_choice_is_close(
+    cli, store, made_up, tmp_path
+):
+    recorded, workload = made_up("new", 400), kp.Workload()
+    workload.counts.update([*recorded.rows, *(kp.Matmul(m, 8, 8) for m in range(1, 21))])
+    workload.save(path := tmp_path / "all.csv")
+
+    def suggested(count):
+        cli("suggest", path, "--device", "new", "--count", count, "-o", tmp_path / "next.csv")
+        return list(kp.read_workload(tmp_path / "next.csv").counts)
+
+    first = suggested(63)
+    assert [problem.op for problem in first] == ["conv2d"] * 60 + ["matmul"] * 3
+    store.add([Timings(recorded.device, {p: recorded.rows[p] for p in first[:60]})])
+    second = [problem for problem in suggested(20) if problem.op == "conv2d"]
+    assert len(set(second) - set(first)) == 19
+    assert np.mean([problem.weight[2] == 1 for problem in second]) > 0.8
+    assert len(suggested(1000)) == 360
+
+
 def test_a_replay_keeps_to_its_budget(made_up):
     *_, timed = replay(conv(made_up("far", 200)), 30)
     assert len(set(timed)) == len(timed) == 30

@@ -1,4 +1,4 @@
-"""`kernelpick import`, `export` and `devices`."""
+"""`kernelpick import`, `export`, `suggest` and `devices`."""
 
 import sys
 from pathlib import Path
@@ -8,7 +8,7 @@ import typer
 
 from ..selector.dispatch import Selector
 from ..selector.tables import replacing
-from ._shared import AsJson, print_json, print_table
+from ._shared import AsJson, Problems, print_json, print_table, read_problems
 
 app = typer.Typer()
 
@@ -59,6 +59,28 @@ def export(
         return
     with replacing(output) as file:
         write_timings(file, map(store.timings, names))
+
+
+@app.command()
+def suggest(
+    problems: Problems,
+    device: Annotated[str, typer.Option(help="Its name in the timings. It may have none yet.")],
+    count: Annotated[int, typer.Option(min=1, max=1000, help="How many to name.")] = 60,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save as a .json or .csv file.")
+    ] = None,
+) -> None:
+    """Name the problems whose timings would teach an imported device's model most."""
+    from ..selector.training import suggestions
+    from ..selector.workloads.workload import Workload
+
+    calls, chosen = read_problems(problems), Workload()
+    for problem in suggestions.suggest(Selector().store(), device, calls, count):
+        chosen.add(problem, calls[problem])
+    if output:
+        chosen.save(output)
+    else:
+        typer.echo(chosen.to_json())
 
 
 @app.command()
