@@ -42,7 +42,13 @@ class Forest:
 class Scorer:
     def __init__(self, kernels: int, /) -> None: ...
     def add(
-        self, columns: Sequence[int], trees: Forest, ceiling: float, gate: Forest | None, /
+        self,
+        columns: Sequence[int],
+        trees: Forest,
+        ceiling: float,
+        power: float,
+        gate: Forest | None,
+        /,
     ) -> None: ...
     def predict(self, row: bytes, /) -> list[float]: ...
     def leaders(self, row: bytes, /) -> tuple[int, float, float]: ...

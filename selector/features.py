@@ -21,7 +21,11 @@ NAMES = {
     "conv2d": f"""{_PRODUCT} n c h w k r s stride_h stride_w pad_h pad_w dilation groups nhwc
     max_pool group_c taps out_h out_w pixels input_bytes weight_bytes output_bytes n_alignment
     c_alignment pixels_alignment channel_ratio channel_mean tiles_2 tiles_4 tiles_6
-    fill_2 fill_3 fill_4 fill_5 fill_6 fill_6_to_4 fill_5_to_4 fill_5_to_6 column_bytes""".split(),
+    fill_2 fill_3 fill_4 fill_5 fill_6 fill_6_to_4 fill_5_to_4 fill_5_to_6 column_bytes
+    image_flops image_bytes image_outputs outputs lowered depth_to_rows columns_to_rows
+    depth_to_columns pixels_to_n depth_to_pixels columns_to_pixels area aspect tap_flops n_c n_k
+    coverage pixels_fill_64 c_fill_8 columns_fill_32 taps_fill_3 taps_fill_2 channel_alignment
+    """.split(),
     "matmul": f"""{_PRODUCT} trans_a trans_b constant_b a_size b_size c_size volume smallest largest
     depth_ratio aspect""".split(),
 }

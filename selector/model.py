@@ -52,9 +52,10 @@ class Head:
     """The kernels, by index."""
     trees: Trees
     ceiling: float
-    """A score is this times the logistic function of the trees' sum."""
     gate: Trees | None
     """Where it is negative, the kernels do not apply, and score 0."""
+    power: float = 1.0
+    """The logistic function of the trees' sum is (score / ceiling) ** power."""
 
 
 @dataclass
@@ -81,8 +82,9 @@ class Ranker:
         self.names = list(self.kernels)
         inputs, scorer = len(self.features), _forest.Scorer(len(self.names))
         for head in self.heads:
-            trees, gate = head.trees.native(inputs, len(head.columns)), head.gate
-            scorer.add(head.columns, trees, head.ceiling, gate.native(inputs, 1) if gate else None)
+            trees = head.trees.native(inputs, len(head.columns))
+            gate = head.gate.native(inputs, 1) if head.gate else None
+            scorer.add(head.columns, trees, head.ceiling, head.power, gate)
         self.predict, self.leaders = scorer.predict, scorer.leaders
         self._slowdown = self.slowdown.native(inputs, 1).predict
         self.covers = _forest.Box(self.low, self.high).holds
@@ -223,7 +225,8 @@ def _ranker(op: str, document: Any) -> Ranker:
 def _head(document: Any) -> Head:
     _require(0 < document["ceiling"] <= 1e3, "a ceiling is not above 0 and at most 1000")
     gate = None if document["gate"] is None else _trees(document["gate"])
-    return Head(document["columns"], _trees(document["trees"]), document["ceiling"], gate)
+    _require(1 <= (power := document.get("power", 1.0)) <= 16, "a power is not from 1 to 16")
+    return Head(document["columns"], _trees(document["trees"]), document["ceiling"], gate, power)
 
 
 def _trees(document: Any) -> Trees:

@@ -36,7 +36,7 @@ void append(Features& features, Values... values) {
 inline Features product_features(Size m, Size n, Size k, Size count, double bytes, Element element,
                                  Size units) {
   Features features;
-  features.reserve(64);
+  features.reserve(96);
   const double flops = 2.0 * m * n * k * count;
   append(features, m, n, k, count, flops, bytes, flops / bytes, element.bytes, element.bfloat16);
   append(features, alignment(m), alignment(n), alignment(k), fill(n, 16), fill(n, 64), fill(m, 64));
@@ -73,6 +73,14 @@ inline Features conv_features(Shape input, Shape weight, Shape output, Pair stri
   for (Size side = 2; side <= 6; ++side) append(features, pixels / (side * side * tiles(side)));
   append(features, tiles(4) / tiles(6), tiles(4) / tiles(5), tiles(6) / tiles(5));
   append(features, double(pixels) * depth * groups * element.bytes);
+  // A tree cannot divide, and libraries' rules turn on such products and ratios.
+  const double rows = n * pixels, area = h * w, flops = 2 * rows * k * depth;
+  append(features, flops / n, double(x_bytes + w_bytes + y_bytes) / n, pixels * group_k, rows * k);
+  append(features, rows * depth * groups, depth / rows, group_k / rows, double(depth) / group_k);
+  append(features, double(pixels) / n, double(depth) / pixels, double(group_k) / pixels, area);
+  append(features, double(h) / w, flops / (r * s), n * c, n * k, double(output[2]) * stride[0] / h);
+  append(features, fill(pixels, 64), fill(group_c, 8), fill(group_k, 32), fill(r, 3) * fill(s, 3));
+  append(features, fill(r, 2) * fill(s, 2), alignment(group_c | group_k));
   return features;
 }
 

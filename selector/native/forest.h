@@ -109,13 +109,13 @@ class Scorer {
 
   std::size_t inputs() const { return inputs_; }
 
-  void add(std::vector<std::size_t> columns, Forest trees, double ceiling,
+  void add(std::vector<std::size_t> columns, Forest trees, double ceiling, double power,
            std::optional<Forest> gate) {
     require(columns.size() == trees.outputs() && heads_.size() < kernels_, "a head has no kernels");
     for (const std::size_t column : columns) require(column < kernels_, "a head's kernel is unknown");
     require(!gate || gate->outputs() == 1, "a gate has several outputs");
     inputs_ = std::max({inputs_, trees.inputs(), gate ? gate->inputs() : 0});
-    heads_.push_back({std::move(columns), std::move(trees), ceiling, std::move(gate)});
+    heads_.push_back({std::move(columns), std::move(trees), ceiling, power, std::move(gate)});
   }
 
   std::vector<double> predict(const float* features) const {
@@ -128,7 +128,9 @@ class Scorer {
       }
       head.trees.predict(features, sums);
       for (std::size_t i = 0; i < head.columns.size(); ++i) {
-        scores[head.columns[i]] = head.ceiling / (1 + std::exp(-sums[i]));
+        const double odds = 1 + std::exp(-sums[i]);
+        const double root = head.power == 1 ? odds : std::pow(odds, 1 / head.power);
+        scores[head.columns[i]] = head.ceiling / root;
       }
     }
     return scores;
@@ -138,7 +140,7 @@ class Scorer {
   struct Head {
     std::vector<std::size_t> columns;
     Forest trees;
-    double ceiling;
+    double ceiling, power;
     std::optional<Forest> gate;
   };
 

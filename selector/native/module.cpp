@@ -90,7 +90,7 @@ NB_MODULE(_forest, module) {
 
   nb::class_<Scorer>(module, "Scorer")
       .def(nb::init<std::size_t>())
-      .def("add", &Scorer::add, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("add", &Scorer::add, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("predict", &scores)
       .def("leaders", &leaders);
 

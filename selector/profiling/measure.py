@@ -22,7 +22,7 @@ from ..store.records import Timing
 from . import race
 from .trial import Trial
 
-_STALL_MS = 1.0  # A kernel that is no further behind gets a second repeat, which costs little.
+_FAVOURITES = 4  # By their estimates.
 _SAMPLE_MS = 0.2  # Shorter calls are timed several at once.
 _MOST_CALLS = 32
 _SELF_WARMING_MS = 4.0  # A call this long hides what the kernel before it left in the caches.
@@ -132,26 +132,22 @@ def measure(
         return race.standings({e: e.repeats for e in entrants if e.repeats})
 
     def within(margin: float) -> list[int]:
-        """One slow repeat may be a stall, if it is short or the kernel was expected to do well."""
         times = standings()
         limit = margin * min((times[e] for e in pacers if e in times), default=math.inf)
         return [
             index
             for index, e in enumerate(entrants)
-            if e.stopwatch
-            and (
-                times[e] <= limit
-                or (len(e.repeats) == 1 and (index < 3 or times[e] <= limit + _STALL_MS))
-            )
+            if e.stopwatch and race.stays(e.repeats, times[e], limit, index < _FAVOURITES)
         ]
 
+    backend.precompile(problem, device, kernels)
     for index in range(len(entrants)):
         attempt(index, enter)
         for hopeless in set(range(index + 1)) - set(within(race.FIRST_MARGIN)):
             entrants[hopeless].stopwatch = None
     for turn, margin in race.rounds({e: e.repeats for e in entrants}):
         racing = within(margin)
-        if turn > 2 and len(racing) < 2:
+        if turn > 3 and len(racing) < 2:
             break
         for index in racing[:: -1 if turn % 2 else 1]:
             attempt(index, functools.partial(_Entrant.sample, turn=turn))

@@ -21,6 +21,7 @@ from .worker import KernelFailure, Worker
 PATIENCE_S = 60.0  # A first step may import a library or compile a kernel.
 _MAX_SETUP_FAILURES = 3
 _NOISY = 0.15  # The median spread of a problem's finalists.
+_IMPLAUSIBLE = 4.0  # Times what the estimates lead one to expect.
 _MAX_DISTURBED = 1000
 
 
@@ -69,11 +70,11 @@ def profile(
             run.keep(task, rows)
             run.count(rows, earlier)
             earlier += rows
-            if (noise := _noise(rows)) > _NOISY:
+            if (noise := run.noise(task, due, rows)) > _NOISY:
                 disturbed.append((task, [k for k in due if k.name in times_of(rows)], noise))
             elif disturbed and not run.out_of_time():
                 task, due, noise = disturbed.pop()
-                if _noise(rows := run.measure(task, due)) < noise:
+                if run.noise(task, due, rows := run.measure(task, due)) < noise:
                     run.keep(task, rows)
             report(run.progress)
     return run.progress
@@ -95,11 +96,6 @@ def _due(
     return [kernel for kernel in wanted if kernel.name not in done or kernel.name == winner]
 
 
-def _noise(rows: Sequence[Timing]) -> float:
-    spreads = [row.spread or 0 for row in rows if (row.repeats or 0) > 2]
-    return statistics.median(spreads or [0])
-
-
 class _Run:
     def __init__(
         self, store: Store, device: Device, worker: Worker, budget_s: float, patience_s: float
@@ -108,6 +104,7 @@ class _Run:
         self._start, self._patience_s = time.monotonic(), patience_s
         self._deadline = self._start + budget_s
         self._setup_failures = 0
+        self._slowdowns: deque[float] = deque(maxlen=100)
         self.progress = Progress()
 
     def out_of_time(self) -> bool:
@@ -130,6 +127,17 @@ class _Run:
                 raise DeviceError(f"cannot profile on {self._device.name}: {failure}") from failure
         self.progress.elapsed_s = time.monotonic() - self._start
         return rows
+
+    def noise(self, task: Task, kernels: list[Kernel[Any]], rows: list[Timing]) -> float:
+        """The finalists' median spread. A spell can also slow every repeat alike, which shows only
+        against the estimates: then it is how many times too slow the winner was."""
+        if not (times := times_of(rows)):
+            return 0
+        estimate = min(kernel.estimate_ms(task.problem, self._device) for kernel in kernels)
+        self._slowdowns.append(min(times.values()) / max(estimate, 1e-9))
+        if (excess := self._slowdowns[-1] / statistics.median(self._slowdowns)) > _IMPLAUSIBLE:
+            return excess
+        return statistics.median([row.spread or 0 for row in rows if (row.repeats or 0) > 2] or [0])
 
     def keep(self, task: Task, rows: list[Timing]) -> None:
         if rows:

@@ -20,6 +20,20 @@ _MARGINS = (FIRST_MARGIN, 1.4, 1.22, 1.16, 1.12, 1.12, 1.1, 1.1, *[1.08] * 12)
 # A race ends once it has had this many rounds after the first, and taken this many milliseconds.
 # Noise alone costs a perfect selector about 2% against 3 repeats, and 1% against 8 or more.
 _ENOUGH = ((3, 1500.0), (7, 300.0), (10, 40.0))
+_BENEFIT_OF_DOUBT = 5  # Repeats.
+_STALL_MS = 10.0  # What a busy host may add to a call.
+_CHEAP_MS = 1.0
+
+
+def stays(repeats: Repeats, standing: float, limit: float, favourite: bool) -> bool:
+    """Whether a kernel is timed again. Stalls come in spells that can cover a few repeats, so a
+    favourite, or a kernel that was fast once, is not dropped on those alone."""
+    if standing <= limit:
+        return True
+    if len(repeats) == 1:
+        return favourite or standing <= limit + _CHEAP_MS
+    doubtful = min(repeats.values()) <= limit or (favourite and standing <= limit + _STALL_MS)
+    return doubtful and len(repeats) < _BENEFIT_OF_DOUBT
 
 
 def standings(repeats: Mapping[K, Repeats]) -> dict[K, float]:

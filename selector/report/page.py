@@ -9,7 +9,6 @@ import numpy as np
 
 from ...kernels import registry
 from ...kernels.problems import problem_from_dict
-from ..features import NAMES
 from ..figures import card_rows, shown
 from ..model import Model
 from ..training.dataset import Array, Dataset
@@ -138,10 +137,7 @@ def _winners(data: Dataset) -> str:
     if len(wins) > _COLOURS:
         wins[_COLOURS - 1 :] = [("others", sum(count for _, count in wins[_COLOURS - 1 :]))]
     colours = {kind: index for index, (kind, _) in enumerate(wins)}
-    m, n, k = (
-        data.features[:, NAMES[data.op].index(f)].astype(float)
-        for f in ("rows", "columns", "depth")
-    )
+    m, n, k = map(data.feature, ("rows", "columns", "depth"))
     across, up = (m, n * k) if data.op == "conv2d" else (m * n, k)
     dots = [
         (
@@ -174,6 +170,9 @@ def _worst(model: Model) -> str:
         )
         for pick in model.card["worst_picks"]
     ]
+    if not rows:
+        tested = model.card["tested"]
+        return _section("Worst picks", "Every held-out pick was the fastest.") if tested else ""
     note = "On held-out problems. A pick that has no timing, or that failed, scores 0."
     table = _table(("problem", "picked", "fastest", "score"), rows)
-    return _section("Worst picks", note, table, "wide") if rows else ""
+    return _section("Worst picks", note, table, "wide")

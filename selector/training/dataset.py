@@ -13,7 +13,7 @@ from ...kernels import registry
 from ...kernels.constraints import DEFAULT
 from ...kernels.devices import Device
 from ...kernels.problems import OPS, Conv2d, Problem
-from ..features import feature_matrix
+from ..features import NAMES, feature_matrix
 from ..profiling.measure import HOPELESS
 from ..store.records import Timing, Timings
 
@@ -56,6 +56,9 @@ class Shapes:
     def __getitem__(self, rows: Array | slice) -> Self:
         parts = {k: v[rows] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
         return dataclasses.replace(self, **parts)  # type: ignore[arg-type]
+
+    def feature(self, name: str) -> Array:
+        return np.asarray(self.features[:, NAMES[self.op].index(name)], float)
 
     def estimated_scores(self) -> Array:
         best = np.fmin.reduce(np.where(self.allowed, self.estimates, np.nan), axis=1)

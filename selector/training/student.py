@@ -15,6 +15,10 @@ from .transfer import Source
 
 TAUGHT_BELOW = 3000  # With more imported problems than this, a teacher adds nothing.
 
+# Rounds, the power of the score that is fitted, and XGBoost's settings. A higher power spends the
+# trees on the kernels that may win, and fewer on how badly the others lose.
+_TAUGHT = 80, 1.0, {"eta": 0.3, "max_depth": 6, "colsample_bynode": 0.3}
+_UNTAUGHT = 200, 3.0, {"eta": 0.1, "max_depth": 8, "colsample_bytree": 0.33, "max_bin": 256}
 _REAL_WEIGHT = 2.0
 _SIZES = "rows columns depth count flops bytes n c pixels k group_c"  # May be off by a factor of 2.
 _TRAITS = (
@@ -33,7 +37,9 @@ def fit_ranker(data: Dataset, pool: Shapes | None = None, sources: Sequence[Sour
     """
     features, applies, scores = data.features, data.applies, data.scores
     weights = data.reliability()
-    if pool is not None:
+    if pool is None:
+        applies = np.isfinite(data.times)
+    else:
         teacher = teacher_for(data, sources)
         scores = np.where(np.isnan(scores), teacher.scores(data), scores)
         taught = teacher.scores(pool)
@@ -46,7 +52,7 @@ def fit_ranker(data: Dataset, pool: Shapes | None = None, sources: Sequence[Sour
         for columns in _teams(data, applies)
     ]
     roofline, slowdown = _fit_time(data)
-    most = np.fmax.reduce(data.workspace / _feature(data, "bytes")[:, None], axis=0)
+    most = np.fmax.reduce(data.workspace / data.feature("bytes")[:, None], axis=0)
     return Ranker(
         NAMES[data.op],
         {name: current_version(name) for name in data.kernels},
@@ -69,49 +75,44 @@ def _teams(data: Dataset, applies: Array) -> list[list[int]]:
     return list(teams.values())
 
 
+def _gate(features: Array, applies: Array, known: bool) -> tuple[Trees | None, Array]:
+    """One tree that is negative where the kernels do not apply, and the rows that it lets through.
+
+    Unless that is `known`, it shuts only large regions in which a kernel never had a time.
+    """
+    if applies.all():
+        return None, applies
+    settings = {"eta": 1, "lambda": 0, "max_depth": 8, "base_score": 0, "max_bin": 256}
+    if known:
+        return to_trees(boost(features, applies - 0.5, 1, **settings)), applies
+    tree = boost(features, applies - 1e-3, 1, **settings | {"max_depth": 6, "min_child_weight": 60})
+    return to_trees(tree), applies | (tree.inplace_predict(features) >= 0)
+
+
 def _head(
     features: Array, applies: Array, scores: Array, weights: Array, columns: list[int], taught: bool
 ) -> Head:
-    gate = None
-    if not applies.all():
-        exactly = {"eta": 1, "lambda": 0, "max_depth": 8, "base_score": 0, "max_bin": 256}
-        gate = to_trees(boost(features, applies - 0.5, 1, **exactly))
-    scores = scores[applies][:, columns]
+    gate, rows = _gate(features, applies, known=taught)
+    scores = scores[rows][:, columns]
     # A kernel that needs a wider error budget may beat the best, which keeps to the default.
     ceiling = float(np.clip(np.quantile(scores.max(1), 0.99), 1, 16))
-    targets = np.minimum(scores / ceiling, 1)
-    rounds, settings = _settings(len(targets), len(columns), taught)
+    rounds, power, settings = _TAUGHT if taught else _UNTAUGHT
     booster = boost(
-        features[applies],
-        targets,
+        features[rows],
+        np.minimum(scores / ceiling, 1) ** power,
         rounds,
-        weights[applies],
+        weights[rows],
         objective="reg:logistic",
         base_score=0.5,
         multi_strategy="multi_output_tree" if len(columns) > 1 else "one_output_per_tree",
+        min_child_weight=0.5,
         **settings,
     )
-    return Head(columns, to_trees(booster, len(columns)), ceiling, gate)
-
-
-def _settings(rows: int, outputs: int, taught: bool) -> tuple[int, dict[str, float]]:
-    if taught:
-        return 80, {"eta": 0.3, "max_depth": 6, "colsample_bynode": 0.3, "min_child_weight": 0.5}
-    return 200, {
-        "eta": 0.1,
-        "max_depth": 9,
-        "colsample_bytree": 0.4,
-        "min_child_weight": 0.5,
-        "max_bin": 256,
-    }
-
-
-def _feature(data: Shapes, name: str) -> Array:
-    return np.asarray(data.features[:, NAMES[data.op].index(name)], float)
+    return Head(columns, to_trees(booster, len(columns)), ceiling, gate, power)
 
 
 def _fit_time(data: Dataset) -> tuple[list[float], Trees]:
-    terms = np.column_stack([np.ones(len(data)), _feature(data, "flops"), _feature(data, "bytes")])
+    terms = np.column_stack([np.ones(len(data)), data.feature("flops"), data.feature("bytes")])
     shares = terms / data.best[:, None]
     typical = np.median(shares, axis=0)
     line = LinearRegression(fit_intercept=False, positive=True)

@@ -16,6 +16,8 @@ from .gaussian import GaussianProcess
 from .transfer import Source
 
 _MAX_PAIRS = 150_000
+_PRIOR_SHARE = 0.7
+_REACH = 4.0  # Times the most FLOPs that were timed. There, timings have no more say.
 _TIMED_KERNELS = 12  # Each costs a Gaussian process.
 
 
@@ -102,11 +104,11 @@ class _Corrector:
     """For our own kernels: learns how scores depart from those that the estimates give.
 
     A sample is a problem and a kernel, so kernels that are alike share what is learnt, and one that
-    was seldom timed keeps to its estimate.
+    was seldom timed keeps to its estimate. So do problems larger than any that was timed.
     """
 
     def __init__(self, data: Dataset, sources: Sequence[Source]) -> None:
-        self._sources = sources
+        self._sources, self._most_flops = sources, data.feature("flops").max()
         timed = np.isfinite(data.times)
         timed &= np.random.default_rng(0).random(timed.shape) < _MAX_PAIRS / timed.sum()
         self._pairs, prior = self._features(data, timed)
@@ -131,16 +133,18 @@ class _Corrector:
             )
             guesses.append(np.where(index[columns] < 0, prior, theirs[rows, index[columns]]))
             parts.append(guesses[-1][:, None])
-        return np.hstack(parts, dtype=np.float32), 0.7 * np.mean(guesses, axis=0)
+        return np.hstack(parts, dtype=np.float32), _PRIOR_SHARE * np.mean(guesses, axis=0)
 
     def scores(self, shapes: Shapes) -> Array:
         scores = np.zeros(shapes.applies.shape)
         for start in range(0, len(shapes), 4096):
             part = shapes[start : start + 4096]
             pairs, prior = self._features(part, part.applies)
-            scores[start : start + 4096][part.applies] = prior + self._booster.inplace_predict(
-                pairs
-            )
+            corrected = prior + self._booster.inplace_predict(pairs)
+            flops = part.feature("flops")[np.nonzero(part.applies)[0]]
+            beyond = np.clip(np.log(flops / self._most_flops) / np.log(_REACH), 0, 1)
+            mixed = (1 - beyond) * corrected + beyond * prior / _PRIOR_SHARE
+            scores[start : start + 4096][part.applies] = mixed
         return scores
 
     def opinions(self, shapes: Shapes) -> Array:

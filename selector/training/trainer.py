@@ -150,7 +150,9 @@ def _calibrate(parts: Sequence[Picks]) -> list[float]:
     if not terms:
         return [0.0] * 4
     typical = np.mean(terms, axis=0)
-    line = LogisticRegression(C=100).fit([*terms, typical, typical], [*hits, False, True])
+    # Heavy samples weaken the penalty, whose own parameter differs between scikit-learn's versions.
+    weights = np.full(len(hits) + 2, 100.0)
+    line = LogisticRegression().fit([*terms, typical, typical], [*hits, False, True], weights)
     return [float(line.intercept_[0]), *line.coef_[0].tolist()]
 
 

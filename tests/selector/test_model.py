@@ -41,7 +41,8 @@ def test_features_are_what_their_names_say():
     product = kp.Matmul(100, 48, 7, 3, trans_b=True)
     expected = {
         conv: {"rows": 6 * 9 * 13, "columns": 20, "depth": 180, "count": 2, "bfloat16": 1, "s": 5}
-        | {"stride_h": 2, "pad_w": 2, "nhwc": 1, "tiles_4": 72, "column_bytes": 117 * 360 * 2},
+        | {"stride_h": 2, "pad_w": 2, "nhwc": 1, "tiles_4": 72, "column_bytes": 117 * 360 * 2}
+        | {"area": 17 * 13, "n_k": 240, "taps_fill_3": 5 / 6, "channel_alignment": 4},
         product: {"columns_alignment": 16, "columns_fill_64": 0.75, "waves_64": 1.5, "trans_b": 1}
         | {"last_wave_64": 0.5, "smallest": 7, "aspect": 100 / 48},
     }

@@ -130,6 +130,18 @@ def test_a_problem_of_a_noisy_spell_is_timed_again(store, here):
     assert store.timings(here.name).rows[problems[0]][0].spread == 0.02
 
 
+def test_a_problem_that_a_spell_slowed_evenly_is_timed_again(store, here):
+    class Spell(Scripted):
+        def measure(self, *arguments):
+            rows = super().measure(*arguments)
+            return [row._replace(time_ms=30.0) for row in rows] if len(self.asked) == 4 else rows
+
+    problems, worker = [kp.Matmul(m, 8, 8) for m in range(8, 13)], Spell()
+    profile(store, here, map(Task, problems), 600, kernels=[kernel("a", np.matmul)], worker=worker)
+    assert [problem.m for problem, _ in worker.asked] == [8, 9, 10, 11, 12, 11]
+    assert store.timings(here.name).rows[problems[3]][0].time_ms == 1.0
+
+
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_run_resumes_with_nothing_lost(cli, store, here, tmp_path, how):
     workload = tmp_path / "products.csv"
@@ -163,6 +175,28 @@ def test_standings_see_through_drift_and_stalls():
     }
     times = race.standings(repeats)
     assert [ms / times["best"] for ms in times.values()] == pytest.approx([1, 1.1, 1.2, 1.6])
+
+
+def test_a_spell_of_stalls_does_not_drop_a_favourite(here):
+    calls = itertools.count()
+    unlucky = kernel("unlucky", lambda a, b: time.sleep(0.008 * (next(calls) < 4)) or a @ b)
+    steady = kernel("steady", lambda a, b: time.sleep(0.002) or a @ b)
+    first, second = measure(PRODUCT, here, [unlucky, steady])
+    assert first.time_ms < second.time_ms
+
+
+@pytest.mark.parametrize(
+    ("repeats", "favourite", "stays"),
+    [
+        ([5.0], False, False),
+        ([5.0, 5.0], True, True),
+        ([5.0] * 5, True, False),
+        ([50.0, 50.0], True, False),
+        ([5.0, 1.0, 5.0], False, True),
+    ],
+)
+def test_who_gets_the_benefit_of_the_doubt(repeats, favourite, stays):
+    assert race.stays(dict(enumerate(repeats)), repeats[0], 1.2, favourite) == stays
 
 
 def test_the_sampler_is_seeded_and_covers_the_suites():

@@ -10,7 +10,7 @@ from kernelpick.kernels.devices import Device
 from kernelpick.selector.dispatch import Selector
 from kernelpick.selector.store.records import Timing, Timings
 from kernelpick.selector.training import card, student, trainer
-from kernelpick.selector.training.dataset import datasets, layer_of
+from kernelpick.selector.training.dataset import datasets, describe, layer_of
 from kernelpick.selector.training.gaussian import GaussianProcess
 from kernelpick.selector.training.learner import most_informative
 from kernelpick.selector.training.promotion import retrain, roll_back, submit
@@ -122,6 +122,21 @@ def test_of_our_kernels_an_untimed_one_is_unknown_and_a_failed_one_useless(here,
     scores = dict(zip(data.kernels, data.scores[0], strict=True))
     assert (scores[timed.name], scores[failed.name]) == (1, 0)
     assert np.isnan(scores[untimed.name])
+
+
+def test_beyond_the_timed_sizes_the_estimates_decide(here):
+    """The timings contradict the estimates, but only small products have any."""
+    rows = {}
+    for problem in (kp.Matmul(size, size, size) for size in range(256, 1025, 32)):
+        kernels = map(registry.kernel, kp.candidates(problem))
+        rows[problem] = [
+            Timing(k.name, k.version, 1 / k.estimate_ms(problem, here)) for k in kernels
+        ]
+    data = datasets(Timings(here, rows))["matmul"]
+    asked = describe(here, "matmul", data.kernels, [kp.Matmul(n, n, n) for n in (1000, 8192)], "ab")
+    taught = teacher_for(data, []).scores(asked).argmax(1)
+    estimated = np.nanargmax(asked.estimated_scores(), axis=1)
+    assert (taught == estimated).tolist() == [False, True]
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])
