@@ -55,7 +55,7 @@ def main() -> None:
             style = {"color": "black", "marker": "x"} if family == "vendor" else {"alpha": 0.7}
             panel.scatter(*zip(*spots, strict=True), s=16, label=f"{family} ({len(spots)})", **style)
         panel.set(title=title, xlabel=across, ylabel=up, xscale="log", yscale="log")
-        panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=4, frameon=False)
+        panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=3, frameon=False)
     figure.suptitle(f"The fastest family on {timings.device.name}")
     figure.savefig(options.picture, dpi=90)
 
