@@ -47,6 +47,7 @@ def read_frozen(path: Path) -> Frozen:
         if (found := document["format"]) != FORMAT:
             raise DataError(f"its format is {found!r:.20}, and this kernelpick reads {FORMAT}")
         device, changed = Device.from_dict(document["device"]), set()
+        check_name("device", device.name)
         kernels: dict[Problem, str] = {}
         for entry in document["choices"]:
             problem, name = problem_from_dict(entry["problem"]), entry["kernel"]

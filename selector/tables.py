@@ -9,6 +9,7 @@ import lzma
 import math
 import os
 import re
+import unicodedata
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -125,6 +126,7 @@ class Table:
         cell = "" if index is None else self._cells[index]
         if required and not cell:
             raise self.error(f"{column} is empty")
+        cell = unicodedata.normalize("NFC", cell)
         return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
     def number(self, column: str) -> float | None:

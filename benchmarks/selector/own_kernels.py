@@ -1,9 +1,8 @@
 """Percent of the oracle on our own kernels, with whole families of networks held out.
 
-python benchmarks/selector/own_kernels.py training_data/DEVICE.timings.csv.xz
+python benchmarks/selector/own_kernels.py training_data/DEVICE.timings.csv.xz [--again again.csv]
 
-The file is what `kernelpick export` writes after a tune. Nothing is timed here. Problems larger
-than a tune ever draws are left out.
+The file is what `kernelpick export` writes after a tune. Nothing is timed here.
 """
 
 import argparse
@@ -13,34 +12,58 @@ from pathlib import Path
 import numpy as np
 import public
 
-from kernelpick.kernels import registry
-from kernelpick.selector.store.files import read_timing_files
-from kernelpick.selector.training.trainer import courses, train
+from kernelpick.kernels.problems import Problem
+from kernelpick.selector.training.dataset import Dataset, datasets
+from kernelpick.selector.training.scoring import Picks, splits
+from kernelpick.selector.training.trainer import courses, in_parallel
 from kernelpick.selector.workloads.sampler import suite
 
-TARGETS = {"mean": 0.98, "p10": 0.94}
+TARGET_MEAN, TARGET_P10 = 0.98, 0.94
+
+
+def named(parts: list[Picks]) -> dict[Problem, str]:
+    return {
+        problem: part.data.kernels[column]
+        for part in parts
+        for problem, column in zip(part.data.problems, part.columns[:, 0], strict=True)
+    }
+
+
+def report(title: str, picks: dict[Problem, str], against: list[Dataset]) -> np.ndarray:
+    """A pick that `against` did not time scores 0."""
+    scores = np.nan_to_num(
+        [
+            data.scores[row, data.kernels.index(picks[problem])]
+            for data in against
+            for row, problem in enumerate(data.problems)
+            if problem in picks
+        ]
+    )
+    print(f"| {title} | {len(scores)} | {scores.mean():.2%} | {np.quantile(scores, 0.1):.2%} |")
+    return scores
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("timings", type=Path)
-    timings = read_timing_files([parser.parse_args().timings]).collected()[0]
-    most = registry.backend(timings.device.backend).profile_max_flops
-    timings.rows = {p: rows for p, rows in timings.rows.items() if p.flops <= most}
-    plan = courses(timings)
-    model, layers = train(plan), {task.problem for task in suite()}
-    real = [
-        model.held_out[digest]
-        for course in plan
-        for problem, digest in zip(course.data.problems, course.data.digests, strict=True)
-        if problem in layers
-    ]
-    card = model.card
-    print(f"{card['tested']} problems; ceiling from timing noise {card['noise_ceiling']:.2%}")
-    met = [public.check(name, card[name], target) for name, target in TARGETS.items()]
-    print(f"The {len(real)} that are networks' own layers: mean {np.mean(real):.2%}, ", end="")
-    print(f"p10 {np.quantile(real, 0.1):.2%}")
-    sys.exit(not all(met))
+    parser.add_argument("--again", type=Path, help="what retime.py wrote")
+    options = parser.parse_args()
+    plan = courses(public.of_a_tune(options.timings))
+    folds = [(course, split) for course in plan for split in splits(course.data, 5)]
+    picks = named(in_parallel(lambda fold: fold[0].test(*fold[1])[0], folds))
+    tuned, layers = [course.data for course in plan], {task.problem for task in suite()}
+    estimated = named([Picks.of(data, np.nan_to_num(data.estimated_scores())) for data in tuned])
+    print("| picks | problems | mean | 10th percentile |\n" + "| --- " * 4 + "|")
+    scores = report("the model", picks, tuned)
+    report("the analytic estimates", estimated, tuned)
+    report("the model, networks' own layers", {p: picks[p] for p in layers & set(picks)}, tuned)
+    if options.again:
+        again = list(datasets(public.of_a_tune(options.again)).values())
+        winners = named([Picks.of(data, np.nan_to_num(data.scores)) for data in tuned])
+        report("the model, against new timings", picks, again)
+        report("the tune's measured winners, against new timings", winners, again)
+    mean = public.check("mean", scores.mean(), TARGET_MEAN)
+    sys.exit(not (public.check("10th percentile", np.quantile(scores, 0.1), TARGET_P10) and mean))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The public GPU timings, and the rule by which picks are scored on them."""
+"""Files of timings, and the rule by which picks are scored on them."""
 
 import argparse
 import functools
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from kernelpick.kernels import registry
 from kernelpick.selector.dispatch import Selector
 from kernelpick.selector.model import Model, Ranker
 from kernelpick.selector.store.files import read_timing_files
@@ -35,6 +36,14 @@ def timings(folder: Path, name: str) -> Timings:
 @functools.cache
 def dataset(folder: Path, name: str) -> Dataset:
     return datasets(timings(folder, name))["conv2d"]
+
+
+def of_a_tune(path: Path) -> Timings:
+    """Our own kernels' timings, without the problems that are larger than a tune ever draws."""
+    found = read_timing_files([path]).collected()[0]
+    most = registry.backend(found.device.backend).profile_max_flops
+    found.rows = {problem: rows for problem, rows in found.rows.items() if problem.flops <= most}
+    return found
 
 
 def scores(ranker: Ranker, test: Timings) -> tuple[float, float]:

@@ -85,6 +85,11 @@ def test_a_described_device_and_formulas_survive_the_trip(cli, store, here, laye
     assert read(tmp_path, text).collected() == [timings]
 
 
+def test_a_name_is_the_same_however_its_accents_are_encoded(tmp_path):
+    text = SAMPLE.read_text().replace("example", "caf\u00e9", 1).replace("example", "cafe\u0301")
+    assert [timings.rows for timings in read(tmp_path, text).collected()] == [ROWS]
+
+
 def test_what_is_skipped_is_counted(cli, tmp_path):
     header, first, *_ = SAMPLE.read_text().splitlines(keepends=True)
     (path := tmp_path / "t.csv").write_text(
