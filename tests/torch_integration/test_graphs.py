@@ -210,11 +210,11 @@ def test_attention(options, check, steps):
         y = F.scaled_dot_product_attention(q, k[:, :heads, 9:], v[:, :heads, 9:], **options)
         return y.transpose(1, 2).view(x.shape[0], -1)
 
-    model, x = Net(attend).eval(), torch.randn(2, 150, 3, 4, 16)
+    model, x = Net(attend).eval(), torch.randn(2, 270, 3, 4, 64)
     fast = optimize(model, x)
     assert [bool(step.task) for step in steps] == [True] * (options.keys() <= {"scale"})
-    for tokens in (150, 12, 171):
-        check(fast, model, torch.randn(3, tokens, 3, 4, 16))
+    for tokens in (270, 12, 291):
+        check(fast, model, torch.randn(3, tokens, 3, 4, 64))
 
 
 def test_attention_over_an_image_can_be_viewed(check):

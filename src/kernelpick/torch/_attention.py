@@ -1,5 +1,6 @@
 """Attention without a mask, as two selected products around PyTorch's softmax."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,19 @@ from ._operations import Operation, Task
 
 # PyTorch's fused kernel never stores the scores, and is one call for the whole batch. So it keeps
 # the sequences whose scores would leave the cache, and those with too little work for five calls.
-_SCORES = range(1 << 16, 1 << 21)
+_SCORES = range(1 << 18, 1 << 21)
+_LEAST_WIDTH = 64
+
+
+class _Scratch(threading.local):
+    """Every layer's scores. New memory for each would have to be paged in."""
+
+    def __init__(self) -> None:
+        with torch.inference_mode(False):
+            self.scores = torch.empty(_SCORES.stop, dtype=torch.float32, device="cpu")
+
+
+_SCRATCH = _Scratch()
 
 
 @dataclass(eq=False)
@@ -35,7 +48,7 @@ class Attention(Operation):
         q, k, v = operands
         (batch, heads, queries, width), keys = q.shape, k.shape[2]
         alike = k.shape == (batch, heads, keys, width) and v.shape[:3] == k.shape[:3]
-        if not (alike and batch and heads * queries * keys in _SCORES):
+        if not (alike and batch and width >= _LEAST_WIDTH and heads * queries * keys in _SCORES):
             return None
         product = Product(constraints=self.constraints)
         score = product.task((q[0], k[0].mT), thrifty)
@@ -46,7 +59,8 @@ class Attention(Operation):
         scale = width**-0.5 if self.scale is None else self.scale
 
         def run(q: Tensor, k: Tensor, v: Tensor, result: Tensor) -> None:
-            scores, mixed = q.new_empty(score.shape), q.new_empty(mix.shape)
+            scores = _SCRATCH.scores.as_strided(score.shape, score.strides)
+            mixed = q.new_empty(mix.shape)
             for index in range(batch):
                 plans[0](q[index] * scale, k[index].mT, scores)
                 plans[1](torch.softmax(scores, 2, out=scores), v[index], mixed)
