@@ -19,8 +19,8 @@ from onnx import helper, numpy_helper
 
 from kernelpick.kernels.problems import Conv2d
 
-sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # It then uses its silent stub.
-import openvino
+sys.modules["openvino_telemetry"] = None  # OpenVINO then uses its silent stub.
+import openvino  # noqa: E402
 
 onnxruntime.disable_telemetry_events()
 

@@ -39,7 +39,9 @@ def main() -> None:
     for problem, rows in timings.rows.items():
         times = times_of(rows)
         allowed = [
-            k for k in kernels if k.name in times and not DEFAULT.exclusion(k, problem, timings.device)
+            k
+            for k in kernels
+            if k.name in times and not DEFAULT.exclusion(k, problem, timings.device)
         ]
         winner = min(allowed, key=lambda kernel: times[kernel.name])
         wins[winner] += 1
@@ -53,7 +55,9 @@ def main() -> None:
     for panel, (op, (title, across, up)) in zip(panels, AXES.items(), strict=True):
         for family, spots in sorted(points[op].items(), key=lambda item: -len(item[1])):
             style = {"color": "black", "marker": "x"} if family == "vendor" else {"alpha": 0.7}
-            panel.scatter(*zip(*spots, strict=True), s=16, label=f"{family} ({len(spots)})", **style)
+            panel.scatter(
+                *zip(*spots, strict=True), s=16, label=f"{family} ({len(spots)})", **style
+            )
         panel.set(title=title, xlabel=across, ylabel=up, xscale="log", yscale="log")
         panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=3, frameon=False)
     figure.suptitle(f"The fastest family on {timings.device.name}")

@@ -19,12 +19,9 @@ def from_torch(tensor: Any) -> NDArray[Any]:
     import torch
 
     tensor = tensor.detach().resolve_neg()
-    array: NDArray[Any]
-    if tensor.dtype == torch.bfloat16:
-        array = tensor.view(torch.int16).numpy().view(BFLOAT16)
-    else:
-        array = tensor.numpy()
-    return array
+    brain = tensor.dtype == torch.bfloat16
+    array: NDArray[Any] = (tensor.view(torch.int16) if brain else tensor).numpy()
+    return array.view(BFLOAT16) if brain else array
 
 
 def to_torch(array: NDArray[Any]) -> Any:

@@ -55,7 +55,7 @@ def _open_einsum(node: Node, equation: str, a: Any, b: Any) -> None:
     orders = [*stack, free[0], *summed], [*stack, *summed, free[1]]
     if [sorted(order) for order in orders] != [sorted(left), sorted(right)]:
         return
-    depths = example(a).shape[left.index(*summed)], example(b).shape[right.index(*summed)]
+    depths = example(a).shape[left.index(summed[0])], example(b).shape[right.index(summed[0])]
     if 1 in hints(depths):  # An einsum broadcasts it.
         return
 
