@@ -52,6 +52,8 @@ PRODUCTS = {
     "matrix by column": Matmul(203, 1, 131),
     "outer product": Matmul(37, 70, 1),
     "skinny": Matmul(13, 300, 150, trans_b=True),
+    "few rows by a wide matrix": Matmul(5, 701, 43, 2, trans_a=True),
+    "few rows, fewer terms": Matmul(3, 420, 3),
     "tiny batch": Matmul(2, 2, 2, 131),
     "rows of half a vector": Matmul(9, 2, 2, 21, trans_a=True),
     "a matrix to a vector": Matmul(4, 3, 4, 50, trans_b=True),

@@ -52,9 +52,11 @@ def compare(size: int, dtype: str, megabytes: float, every: bool) -> tuple[float
     sink = (ctypes.c_float * 3)(0.5, 0.25, 0)
     calls["peak"] = partial(roofs.multiply_add, c_long(_STEPS), THREADS, sink)
     calls["stream"] = partial(roofs.stream, *pointers, c_size_t(c.nbytes), THREADS)
-    times = timing.race(calls, rounds=3, burst_s=0.02)
+    times = timing.race(calls, rounds=7, burst_s=0.02)
     flops_per_ms = calls["peak"]() * 4 / itemsize / times["peak"]
-    roof = max(times["stream"], problem.flops / flops_per_ms)
+    # Each contender moves the same bytes, so one that beats the plain stream sets the bandwidth.
+    streamed = min(ms for name, ms in times.items() if name != "peak")
+    roof = max(streamed, problem.flops / flops_per_ms)
     theirs = [times["NumPy"], times["torch"], min(times["LIBXSMM/0"], times["LIBXSMM/1"]), roof]
     ratios = min(theirs[:2]) / times[pick], theirs[2] / times[pick], roof / times[pick]
     row = [size, batch, picks.short(pick), times[pick], *theirs, *ratios]
@@ -70,7 +72,7 @@ def main() -> None:
     parser.add_argument("--every", action="store_true", help="also rank our other kernels")
     options = parser.parse_args()
     torch.set_num_threads(THREADS)
-    print(f"{picks.HOST.name}; LIBXSMM generates code for {xsmm.target().decode()}")
+    print(f"{picks.HOST.name}; {picks.blas()}; LIBXSMM runs {xsmm.target().decode()}")
     timing.print_header(
         *("size", "batch", "pick", "ours, ms", "NumPy", "torch.bmm", "LIBXSMM", "roofline"),
         *("over both", "over LIBXSMM", "of roofline"),

@@ -42,7 +42,7 @@ def compare(problem: kp.Conv2d) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, default=8)
-    print(picks.HOST.name)
+    print(f"{picks.HOST.name}; {picks.blas()}")
     timing.print_header("layer", "im2win, ms", "im2col, ms", "speed-up", "im2win, MB", "im2col, MB")
     speed, space = zip(*map(compare, im2win_layers(parser.parse_args().batch)), strict=True)
     met = [timing.report_target("speed", speed, 1.5), timing.report_target("workspace", space, 2)]

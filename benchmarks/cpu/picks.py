@@ -7,6 +7,7 @@ from ctypes import CDLL
 from pathlib import Path
 
 import numpy as np
+import threadpoolctl
 
 import kernelpick as kp
 from kernelpick.kernels import registry
@@ -18,6 +19,12 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 HOST = registry.backend("cpu").device()
 _RANDOM = np.random.default_rng(0)
+
+
+def blas() -> str:
+    """OPENBLAS_CORETYPE can hold NumPy to older kernels than the processor runs."""
+    pools = (pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas")
+    return ", ".join(f"{pool['internal_api']} runs {pool.get('architecture')}" for pool in pools)
 
 
 def own_pick(problem: Problem) -> str:

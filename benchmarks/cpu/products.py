@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("--every", action="store_true", help="also rank our other kernels")
     options = parser.parse_args()
     torch.set_num_threads(picks.HOST.threads)
-    print(picks.HOST.name)
+    print(f"{picks.HOST.name}; {picks.blas()}")
     timing.print_header("m x n x k", "pick", "ours, ms", "OpenBLAS", "MKL", "over both")
     ratios = {problem.m: compare(problem, options.every) for problem in SUITES[options.suite]}
     met = [

@@ -17,6 +17,7 @@ void convolve_run(const ConvSetup<float>& g, const float* filters, const Run<flo
     present |= std::uint64_t(inside(run.left + j * g.dilation_w, g.w)) << j;
   for (Index c = run.channels.begin; c < run.channels.end; c += L) {
     const Part<float> part(run.channels.end - c);
+    run.next.fetch();
     Vec<float> sum[Width] = {};
     const float *weights = filters + c * taps + run.filter_rows.begin * S * L, *line = run.x + c;
     for (Index rows = run.filter_rows.size(); rows > 0; --rows, weights += S * L, line += down) {

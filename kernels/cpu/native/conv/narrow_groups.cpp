@@ -30,6 +30,7 @@ void convolve_run(const ConvSetup<T>& g, const T* filters, const Run<T>& run) {
   const Index across = stride * channels, dilation = g.dilation_w;
   for (Index c = run.channels.begin; c < run.channels.end; c += L) {
     const Part<T> part(channels - c);
+    run.next.fetch();
     Vec<T> sum[Width][G] = {};
     const T* weights = filters + (c * taps + run.filter_rows.begin * columns * L) * G;
     for (Index r = 0; r < run.filter_rows.size(); ++r)

@@ -7,6 +7,23 @@
 
 namespace kp::KP_ISA {
 
+// Memory that a later row needs, fetched in order, a few lines for each vector of channels. The
+// runs themselves stride over pixels, which the processor's own prefetcher does not follow.
+struct Stream {
+  const char* at;
+  Index lines;
+
+  KP_INLINE void advance() {
+    for (Index i = 0; i < lines; ++i, at += kCacheLine) prefetch_to_l2(at);
+  }
+};
+
+struct NextRow {
+  Stream x, y;
+
+  KP_INLINE void fetch() { x.advance(), y.advance(); }
+};
+
 template <class T>
 struct Run {
   const T* x;  // In the first filter row that meets the image; it may be left of the image.
@@ -15,6 +32,7 @@ struct Run {
   T* y;
   const T* residual;
   Index outputs;
+  NextRow& next;
 };
 
 // Adds bias and residual to the sums of one vector of channels, and stores them `step` apart.
@@ -42,6 +60,7 @@ template <class T>
 class Channelwise : public Conv<T> {
   static constexpr int L = kLanes<T>;
   static constexpr Index kSliceBytes = 12 << 10;  // Of filters, which stay in L1 along a row.
+  static constexpr Index kCachedBytes = 8 << 20;
 
  public:
   Index workspace() const final { return 0; }
@@ -85,6 +104,12 @@ class Channelwise : public Conv<T> {
         runs_.push_back({first, left, std::min(width, ceil_div(g.out_w - first, spacing)),
                          left >= 0 && right < g.w ? interior : edge});
       }
+    const Index steps = runs_.size() * ceil_div(g.c, L), line = kCacheLine / sizeof(T);
+    // Fetching what is already in cache costs a third of a 3x3 depthwise layer's time.
+    const Index bytes = g.n * (g.h * g.w * g.c + g.out_h * g.out_w * g.k) * sizeof(T);
+    if (bytes > kCachedBytes || g.group_c() > 1)
+      x_lines_ = ceil_div(std::min(g.stride_h, g.r) * g.w * g.c, steps * line);
+    if (bytes > 2 * kCachedBytes) y_lines_ = ceil_div(g.out_w * g.k, steps * line);
   }
 
   ConvSetup<T> g;
@@ -100,16 +125,20 @@ class Channelwise : public Conv<T> {
     const Index begin = std::min(g.r, ceil_div(std::max<Index>(0, -top), g.dilation_h));
     const Index end = std::clamp(ceil_div(g.h - top, g.dilation_h), begin, g.r);
     const Index line = (top + begin * g.dilation_h) * g.w;
+    const Index fresh = top + (g.r - 1) * g.dilation_h + 1;
+    NextRow next{{reinterpret_cast<const char*>(image + fresh * g.w * g.c), x_lines_},
+                 {reinterpret_cast<const char*>(y + g.out_w * g.k), y_lines_}};
     for (const Range channels : slices_)
       for (const Place& place : runs_)
         place.convolve(g, filters_,
                        {image + (line + place.left) * g.c, place.left, {begin, end}, channels,
-                        y + place.first * g.k, residual ? residual + place.first * g.k : nullptr, place.outputs});
+                        y + place.first * g.k, residual ? residual + place.first * g.k : nullptr, place.outputs, next});
   }
 
   Blocks slices_;
   const T* filters_;
   std::vector<Place> runs_;
+  Index x_lines_ = 0, y_lines_ = 0;
 };
 
 }  // namespace kp::KP_ISA
