@@ -130,7 +130,7 @@ class Unpacked(_ByMatrix):
     def cycles(self, problem: Matmul, machine: Machine) -> float:
         m, n, k = problem.m, problem.n, problem.k
         spills = 1 + 0.3 * min(1, (n * k / 2**17) ** 2)
-        turning = problem.trans_b * _turning_cycles(k, n, machine)
+        turning = problem.trans_b * 2 * _turning_cycles(k, n, machine)
         return problem.batch * (spills * machine.product_cycles(max(m, 4), n, k) + turning + 30)
 
 

@@ -21,13 +21,16 @@ class _Lowered(NativeConv):
     def _block(self, problem: Conv2d) -> int:
         return min(self.block, round_up(_pixels(problem), MR))
 
-    def _cycles(self, problem: Conv2d, machine: Machine, segments: int, lowering: float) -> float:
-        """`lowering` is the cost of finding or building one pixel's row."""
+    def _cycles(
+        self, problem: Conv2d, machine: Machine, segments: int, lowering: float, share: float = 1
+    ) -> float:
+        """`lowering` is the cost of finding or building one pixel's row, of which `share` is
+        multiplied."""
         k, groups, pixels = problem.weight[0], problem.groups, _pixels(problem)
         across = min(machine.threads, ceil_div(k, machine.nr)) if self.split == "channels" else 1
         down = machine.threads // across
         products = groups * machine.product_cycles(
-            pixels, k // groups, problem.depth + 2 * segments
+            pixels, k // groups, round(share * problem.depth) + 2 * segments
         )
         weights = self.packed_weights(problem, machine) * machine.itemsize
         passes = down * ceil_div(ceil_div(pixels, down), self.block)
@@ -42,7 +45,8 @@ class ImplicitGemm(_Lowered):
         return _taps(problem) * self._block(problem) * _POINTER + machine.block_bytes(0)
 
     def cycles(self, problem: Conv2d, machine: Machine) -> float:
-        return self._cycles(problem, machine, _taps(problem), 2 * _taps(problem))
+        taps = _taps(problem)
+        return self._cycles(problem, machine, taps, 2 * taps, _share_multiplied(problem))
 
 
 class ImplicitRows(_Lowered):
@@ -141,6 +145,20 @@ class PlanarIm2col(NativeConv):
 def _pixels(problem: Conv2d) -> int:
     n, _, height, width = problem.unpooled
     return n * height * width
+
+
+def _share_multiplied(problem: Conv2d) -> float:
+    """A tile of MR pixels skips a tap that lies in the padding for all of them."""
+    share = 1.0
+    for axis, tile in enumerate((1, MR)):
+        taps, stride = problem.weight[2 + axis], problem.stride[axis]
+        outputs = problem.unpooled[2 + axis]
+        for padding in problem.padding[axis]:
+            # Tap by tap, the outputs that read padding fall evenly from this many to none.
+            most = max(0.0, padding / stride - (tile - 1))
+            reaching = min(taps, most * stride / problem.dilation[axis])
+            share *= max(0.3, 1 - min(most, outputs) * (reaching + 1) / 2 / (taps * outputs))
+    return share
 
 
 def _taps(problem: Conv2d) -> int:
