@@ -71,7 +71,7 @@ def compare(problem: kp.Conv2d, every: bool) -> tuple[float, float]:
     expected = ours[pick]()
     for name, call in theirs.items():
         picks.expect_same(name, call()(), expected)
-    times = timing.race(ours | theirs, rounds=3, burst_s=0.02)
+    times = timing.race(ours | theirs, rounds=7, burst_s=0.02)
     best = [min(times[n] for n in theirs if n.startswith(p)) for p in (*FIRST_THREE, "ncnn")]
     ratios = min(best[:3]) / times[pick], best[3] / times[pick]
     row = [picks.describe(problem), picks.short(pick), times[pick], *best, *ratios]

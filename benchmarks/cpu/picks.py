@@ -1,9 +1,12 @@
-"""Plans and operands for the CPU benchmarks. It also puts `timing` and `peers` on the path."""
+"""Plans and operands for the CPU benchmarks.
+
+Import it before torch, whose MKL it frees. It also puts `timing` and `peers` on the path.
+"""
 
 import subprocess
 import sys
 import tempfile
-from ctypes import CDLL
+from ctypes import CDLL, RTLD_GLOBAL
 from pathlib import Path
 
 import numpy as np
@@ -80,4 +83,7 @@ def compile_c(source: str, *libraries: str) -> CDLL:
         flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-fPIC", "-shared"]
         path = Path(__file__).with_name(source)
         subprocess.run(["cc", *flags, path, *libraries, "-o", built], check=True)
-        return CDLL(str(built))
+        return CDLL(str(built), RTLD_GLOBAL)
+
+
+compile_c("any_vendor.c")
