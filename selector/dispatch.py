@@ -18,7 +18,7 @@ from ..kernels.problems import Conv2d, Matmul, Problem
 from .choice import Choice
 from .chooser import Chooser
 from .eligibility import Request
-from .frozen import Frozen, read_frozen
+from .frozen import Frozen, frozen_by_environment
 from .model import Model
 from .state import State, existing_store, open_store, read_state, warn
 from .store.location import default_location
@@ -247,6 +247,5 @@ def default_selector() -> Selector:
         selector: Selector = MeasuringSelector()
     else:
         selector = Selector()
-    if path := os.environ.get("KERNELPICK_PLAN"):
-        selector.use_frozen(read_frozen(Path(path).expanduser()))
+    selector.use_frozen(frozen_by_environment())
     return selector

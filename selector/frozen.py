@@ -1,6 +1,7 @@
 """The plan file, which freezes a workload's choices so that runs repeat."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,3 +66,8 @@ def read_frozen(path: Path) -> Frozen:
     if changed:
         warn(f"{path} froze other versions of {', '.join(sorted(changed))}: results may differ")
     return Frozen(device, kernels)
+
+
+def frozen_by_environment() -> Frozen | None:
+    path = os.environ.get("KERNELPICK_PLAN")
+    return read_frozen(Path(path).expanduser()) if path else None

@@ -12,6 +12,7 @@ from ..kernels import registry
 from ..kernels.devices import Device
 from ..kernels.errors import DataError, DeviceError
 from ..selector.dispatch import Selector
+from ..selector.frozen import frozen_by_environment
 from ..selector.model import Model
 from ..selector.store import schema
 from ..selector.store.database import Store
@@ -48,6 +49,7 @@ class Catalog:
     ) -> None:
         self._settings, self._only_here, self._changed = settings, only_here, changed
         self.default = registry.backend(settings.device).device()
+        self._frozen = frozen_by_environment()
         self.entries: dict[str, Entry] = {}
         self.up: bool | None = None
         self._here = {self.default.name: self.default}
@@ -71,7 +73,7 @@ class Catalog:
             name = device.name
             if name not in self.entries:  # The next poll brings in what is stored of it.
                 self._here = self._here | {name: device}
-                self.entries = {name: _without_database(device)} | self.entries
+                self.entries = {name: self._without_database(device)} | self.entries
         if name not in self.entries:
             raise DeviceError(f"there is no device named {name!r:.100}: /v1/devices lists them")
         return self.entries[name]
@@ -89,7 +91,7 @@ class Catalog:
                     event("database down", logging.WARNING, cause=str(error))
                 self.up, self._store = False, None
                 missing = (d for d in self._devices(_offline()) if d.name not in self.entries)
-                self.entries = {d.name: _without_database(d) for d in missing} | self.entries
+                self.entries = {d.name: self._without_database(d) for d in missing} | self.entries
                 return False
             if self.up is False:
                 event("database up")
@@ -128,26 +130,27 @@ class Catalog:
         # Workers remember answers themselves. Cached choices would also refer back to their
         # selector, and keep a replaced one in memory until a full collection.
         entry = Entry(device, Selector(cached=self._only_here))
+        entry.selector.use_frozen(self._frozen)
         try:
             entry.selector.reload(device)
         except DatabaseError:
             raise
         except DataError as error:  # One device's damaged rows must not hold up the others.
             event("device not loaded", logging.WARNING, device=device.name, cause=str(error))
-            entry = self.entries.get(device.name) or _without_database(device)
+            entry = self.entries.get(device.name) or self._without_database(device)
         self.entries = self.entries | {device.name: entry}
         self._changed()
         if not self._only_here and self.up is not None:
             event("loaded", device=device.name, model=entry.model and entry.model.device.name)
+
+    def _without_database(self, device: Device) -> Entry:
+        selector = _offline()
+        selector.use_frozen(self._frozen)
+        selector.model(device)
+        return Entry(device, selector)
 
 
 def _offline() -> Selector:
     selector = Selector()
     selector.location = None
     return selector
-
-
-def _without_database(device: Device) -> Entry:
-    selector = _offline()
-    selector.model(device)
-    return Entry(device, selector)

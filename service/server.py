@@ -11,6 +11,7 @@ from uvicorn.supervisors import Multiprocess
 
 from ..kernels import registry
 from ..kernels.errors import KernelpickError
+from ..selector.frozen import frozen_by_environment
 from . import children, logs
 from .activity import FOLDER_VARIABLE
 from .settings import Settings
@@ -21,6 +22,7 @@ def serve() -> None:
     environment, which is also how the workers get them."""
     settings = Settings.from_environment()
     device = registry.backend(settings.device).device()
+    frozen_by_environment()  # A bad file is refused here, and not by each worker.
     logs.configure(settings)
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(_listen(settings))

@@ -2,9 +2,11 @@ import gc
 import json
 import weakref
 
+import numpy as np
 import pytest
-from servers import LAYER
+from servers import LAYER, Server
 
+import kernelpick as kp
 from kernelpick.kernels import registry
 from kernelpick.kernels.constraints import Constraints
 from kernelpick.kernels.problems import problem_from_dict
@@ -99,3 +101,15 @@ def test_a_replaced_state_is_freed_without_a_collection():
         assert state() is None
     finally:
         gc.enable()
+
+
+def test_a_plan_file_holds_for_selects_and_runs(tmp_path):
+    product, plan = kp.Matmul(8, 8, 8), tmp_path / "plan.json"
+    slowest = kp.select(product).alternatives[-1].kernel
+    kp.pin(product, slowest)
+    kp.freeze([product], plan)
+    with Server(tmp_path / "service", plan=plan) as server:
+        choice = server.select(product.to_dict()).json()
+        ran = server.infer("matmul", a=np.eye(8, dtype="f"), b=np.eye(8, dtype="f")).json()
+    assert (choice["kernel"], choice["source"]) == (slowest, "pinned")
+    assert ran["parameters"]["kernel"] == slowest
