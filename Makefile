@@ -53,8 +53,11 @@ $(VENV)/.run: $(VENV)/.tools $(INPUTS)
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.test: $(VENV)/.tools $(INPUTS)
-	@echo "Building kernelpick and installing its test tools. The first time takes a few minutes."
+$(VENV)/.torch: $(VENV)/.tools
 	$(PIP) install --no-compile torch==2.13.0
+	touch $@
+
+$(VENV)/.test: $(VENV)/.torch $(INPUTS)
+	@echo "Building kernelpick and installing its test tools. The first time takes a few minutes."
 	$(INSTALL) --no-compile --editable ".[test,lint,onnx,postgres,ray]"
 	touch $@

@@ -25,7 +25,7 @@ def eventually(probe):
     deadline = time.monotonic() + PATIENCE_S
     while not (value := probe()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        time.sleep(0.1)
     return value
 
 

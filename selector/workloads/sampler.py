@@ -1,6 +1,7 @@
 """The built-in workload: layers of real networks, and random problems around them."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import random
@@ -23,7 +24,8 @@ class Task(NamedTuple):
     """The family that it comes from, or was drawn around."""
 
 
-def suite() -> list[Task]:
+@functools.cache
+def suite() -> tuple[Task, ...]:
     """Every layer of every network, at each batch size and resolution, once."""
     families: dict[Problem, str] = {}
     for network, batch in itertools.product(NETWORKS.values(), BATCHES):
@@ -33,7 +35,7 @@ def suite() -> list[Task]:
     for batch in BATCHES:
         for layer in im2win_layers(batch):
             families.setdefault(layer, "im2win")
-    return [Task(*pair) for pair in families.items()]
+    return tuple(Task(*pair) for pair in families.items())
 
 
 def tasks(backend: Backend, seed: int = 0) -> Iterator[Task]:

@@ -177,12 +177,18 @@ def test_standings_see_through_drift_and_stalls():
     assert [ms / times["best"] for ms in times.values()] == pytest.approx([1, 1.1, 1.2, 1.6])
 
 
-def test_a_spell_of_stalls_does_not_drop_a_favourite(here):
-    calls = itertools.count()
-    unlucky = kernel("unlucky", lambda a, b: time.sleep(0.008 * (next(calls) < 4)) or a @ b)
-    steady = kernel("steady", lambda a, b: time.sleep(0.002) or a @ b)
-    first, second = measure(PRODUCT, here, [unlucky, steady])
-    assert first.time_ms < second.time_ms
+def test_a_spell_of_stalls_does_not_drop_a_favourite(here, monkeypatch):
+    readings = {
+        "cpu.custom.unlucky": itertools.chain([8.0] * 3, itertools.repeat(1.0)),
+        "cpu.custom.steady": itertools.repeat(2.0),
+    }
+    monkeypatch.setattr(
+        type(registry.backend("cpu")),
+        "stopwatch",
+        lambda self, plan, operands: lambda calls: next(readings[plan.kernel]),
+    )
+    kernels = [kernel(name, lambda a, b: a @ b) for name in ("unlucky", "steady")]
+    assert [timing.time_ms for timing in measure(PRODUCT, here, kernels)] == [1.0, 2.0]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@
 #include <deque>
 #include <numeric>
 #include <random>
+#include <utility>
 #include <vector>
 
 namespace machine {
@@ -30,7 +31,7 @@ struct Fiber {
   enum State { kReady, kInWarp, kAtBarrier, kDone } state;
   Context start, resume;
   std::deque<Copy> copies;
-  unsigned groups;
+  unsigned groups, next_lane;
 };
 
 struct Warp {
@@ -101,10 +102,13 @@ void describe(const char* what, long where) {
   jump(scheduler);
 }
 
+// A warp's lanes hand over to each other while they can, which keeps their stacks in the cache.
 void block_on(Fiber::State state) {
-  Fiber& fiber = fibers[position.thread];
+  Fiber &fiber = fibers[position.thread], &next = fibers[fiber.next_lane];
   fiber.state = state;
-  transfer(fiber.resume, scheduler);
+  if (next.state != Fiber::kReady) return transfer(fiber.resume, scheduler);
+  position.thread = fiber.next_lane;
+  transfer(fiber.resume, next.resume);
 }
 
 bool is_allocated(uintptr_t at, uintptr_t size) {
@@ -186,6 +190,9 @@ void run_block(const std::vector<unsigned>& order) {
     fibers[thread].copies.clear();
     fibers[thread].groups = warps[thread / 32].arrived = 0;
   }
+  unsigned latest[kMaxThreads / 32];  // Of each warp. Its lanes form a ring, in the given order.
+  for (unsigned thread : order) latest[thread / 32] = thread;
+  for (unsigned thread : order) fibers[std::exchange(latest[thread / 32], thread)].next_lane = thread;
   epoch = kNever;
   do {
     ++epoch;
