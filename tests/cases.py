@@ -41,6 +41,8 @@ CONVOLUTIONS = {
     "groups of four": Conv2d((2, 40, 9, 15), (40, 4, 3, 3), 1, 1, groups=10),
     "groups of eight strided": Conv2d((1, 64, 12, 13), (64, 8, 3, 3), 2, 1, groups=8),
     "groups of two": Conv2d((1, 22, 6, 31), (22, 2, 3, 3), 1, 1, groups=11),
+    "groups of sixteen": Conv2d((2, 48, 5, 27), (48, 16, 3, 3), 1, 1, groups=3),
+    "groups of sixteen strided": Conv2d((1, 32, 6, 15), (32, 16, 2, 3), 2, 1, groups=2),
     "two wide groups": Conv2d((2, 38, 9, 9), (46, 19, 3, 3), 1, 1, groups=2),
 }
 

@@ -1,11 +1,11 @@
-"""Depthwise convolutions, and groups narrower than a vector."""
+"""Depthwise convolutions, and those of other narrow groups."""
 
 import math
 
 from ..devices import Device
 from ..dtypes import sum_error
 from ..problems import Conv2d
-from .machine import Machine, ceil_div
+from .machine import Machine, ceil_div, round_up
 from .native_kernel import NativeConv
 
 
@@ -58,4 +58,26 @@ class NarrowGroups(_Channelwise):
         return self._vectors(problem, machine) * (problem.depth * (0.55 + 0.4 / width) + width + 2)
 
 
-KERNELS = [Depthwise("runs"), NarrowGroups("narrow")]
+class WideGroups(_Channelwise):
+    family = "grouped"
+    algorithm = "wide_groups"
+
+    def declines(self, problem: Conv2d, device: Device) -> str | None:
+        if problem.dtype == "float64":
+            return "it computes in float32"
+        k, width = problem.weight[:2]
+        lanes = Machine(device, problem.dtype).lanes
+        if k != problem.input[1] or width != lanes:
+            return f"it needs groups of {lanes} inputs and {lanes} outputs"
+        if problem.weight[3] != 3 or problem.stride[1] > (2 if problem.dilation[1] == 1 else 1):
+            return "it needs a filter 3 wide, and stride 1, or 2 with no dilation"
+        return None
+
+    def cycles(self, problem: Conv2d, machine: Machine) -> float:
+        n, k, height, width = problem.unpooled
+        phases = problem.dilation[1]
+        outputs = phases * min(round_up(ceil_div(width, phases), run) for run in (7, 8))
+        return n * height * outputs * k / machine.lanes * (0.55 * problem.depth + 4)
+
+
+KERNELS = [Depthwise("runs"), NarrowGroups("narrow"), WideGroups("wide")]

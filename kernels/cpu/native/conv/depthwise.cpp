@@ -39,12 +39,9 @@ void convolve_run(const ConvSetup<float>& g, const float* filters, const Run<flo
 
 class Depthwise final : public Channelwise<float> {
  public:
-  explicit Depthwise(const ConvSetup<float>& setup) : Channelwise(setup, 1) {
-    const Index outputs = ceil_div(g.out_w, g.dilation_w);
-    const auto loads = [&](Index width) { return ceil_div(outputs, width) * (width + 2); };
-    if (kRegisters == 32 && loads(14) <= std::min(loads(7), loads(8))) choose<kRegisters == 32 ? 14 : 7>();
-    else if (loads(7) <= loads(8)) choose<7>();
-    else choose<8>();
+  explicit Depthwise(const ConvSetup<float>& setup)
+      : Channelwise(setup, 1, [](Index c, Index) { return std::pair(c, 0); }) {
+    with_run_width([&](auto width) { choose<decltype(width)::value>(); });
   }
 
  private:

@@ -70,7 +70,9 @@ void convolve_run(const ConvSetup<T>& g, const T* filters, const Run<T>& run) {
 template <class T>
 class NarrowGroups final : public Channelwise<T> {
  public:
-  explicit NarrowGroups(const ConvSetup<T>& setup) : Channelwise<T>(setup, setup.group_c()) {
+  explicit NarrowGroups(const ConvSetup<T>& setup)
+      : Channelwise<T>(setup, setup.group_c(),
+                       [mask = setup.group_c() - 1](Index c, Index j) { return std::pair(c ^ j, c & mask); }) {
     choose<1>();
   }
 

@@ -1,5 +1,5 @@
-// The frame of the convolutions in which a vector of input channels gives the same vector of output
-// channels. Each row of the result is cut into runs of pixels, whose sums stay in registers.
+// The frame of the convolutions whose groups are narrow, and have as many outputs as inputs.
+// Each row of the result is cut into runs of pixels, whose sums stay in registers.
 #pragma once
 
 #include "core/balance.h"
@@ -79,20 +79,33 @@ class Channelwise : public Conv<T> {
  protected:
   using Convolve = void (*)(const ConvSetup<T>&, const T* filters, const Run<T>&);
 
-  // Filters are laid out as [vector of channels][tap][j][lane], where the lane is an input channel,
-  // and the output channel is that ^ j.
-  Channelwise(const ConvSetup<T>& setup, Index group)
+  // Filters are laid out as [vector of channels][tap][j][lane]. For a lane's channel and j,
+  // `source` gives the weight's output channel, and its input channel within the group.
+  template <class Source>
+  Channelwise(const ConvSetup<T>& setup, Index group, Source source)
       : g(setup), slices_({0, g.c}, std::max<Index>(1, kSliceBytes / (g.taps() * group * kVectorBytes)) * L, L) {
     const Index taps = g.taps(), size = round_up(g.c, L) * taps * group;
     filters_ = g.weights->template get<T>(size, [&](T* to) {
       zero(to, size);
       for (Index c = 0; c < g.c; ++c)
         for (Index j = 0; j < group; ++j) {
-          const T* from = g.filters + ((c ^ j) * group + (c & (group - 1))) * taps;
+          const auto [output, input] = source(c, j);
+          const T* from = g.filters + (output * group + input) * taps;
           T* lane = to + (c / L * taps * group + j) * L + c % L;
           for (Index tap = 0; tap < taps; ++tap) lane[tap * group * L] = from[tap];
         }
     });
+  }
+
+  // Calls body(width) with the constant that takes fewest loads, if each input is loaded once.
+  template <class Body>
+  void with_run_width(const Body& body) const {
+    const Index outputs = ceil_div(g.out_w, g.dilation_w);
+    const auto loads = [&](Index width) { return ceil_div(outputs, width) * (width + 2); };
+    if constexpr (kRegisters == 32)
+      if (loads(14) <= std::min(loads(7), loads(8))) return body(std::integral_constant<int, 14>{});
+    if (loads(7) <= loads(8)) body(std::integral_constant<int, 7>{});
+    else body(std::integral_constant<int, 8>{});
   }
 
   // A run has `width` outputs, `spacing` apart. `edge` must test every column that it reads.
