@@ -101,7 +101,9 @@ def _may_lend(lender: Device, device: Device) -> bool:
     return bool(device.backend) and lender.backend == device.backend
 
 
-def _distance(lender: Device, device: Device) -> tuple[bool, bool, float, bool]:
+def _distance(lender: Device, device: Device) -> tuple[bool, bool, float, bool, bool]:
     threads = abs(math.log((lender.threads or 1) / (device.threads or 1)))
     other = lender.name != device.name
-    return other, lender.isa != device.isa, threads, lender.processor != device.processor
+    other_maker = lender.processor.split()[:1] != device.processor.split()[:1]
+    other_processor = lender.processor != device.processor
+    return other, lender.isa != device.isa, threads, other_maker, other_processor

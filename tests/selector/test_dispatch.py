@@ -264,3 +264,14 @@ def test_the_measuring_mode_leaves_a_sure_answer_alone(store, here, layer, model
     assert kp.select(layer).source == "model"
     kp.plan(product := kp.Matmul(8, 8, 8))
     assert list(store.timings(here.name).rows) == [product]
+
+
+def test_a_processor_borrows_from_its_own_maker(here, layer, model, tmp_path, monkeypatch):
+    def device(processor):
+        return dataclasses.replace(here, name=processor.lower(), processor=processor)
+
+    for lender in map(device, ("Acme One", "Zenith One")):
+        (tmp_path / lender.name).write_bytes(dataclasses.replace(model, device=lender).to_bytes())
+    monkeypatch.setattr(shipped, "model_files", lambda: sorted(tmp_path.iterdir()))
+    for maker in ("Acme", "Zenith"):
+        assert kp.select(layer, device(f"{maker} Two")).borrowed_from == f"{maker.lower()} one"
