@@ -8,7 +8,7 @@ PIP := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip --quiet --disable-pip-version-
 INSTALL := $(PIP) install --no-build-isolation
 # Two parts run side by side, so idle threads must sleep. The tests start many interpreters.
 PYTEST := env -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=passive $(BIN)/pytest -q
-PARTS := test-rest test-cuda-0 test-cuda-1 test-cpu
+PARTS := test-rest test-cpu test-cuda-0 test-cuda-1
 
 .PHONY: run install test $(PARTS) lint wheel gpu-check
 
