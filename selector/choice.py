@@ -33,6 +33,8 @@ class Choice:
     """The device whose model answered, if `device` has none of its own."""
     excluded: Mapping[str, str] | None = dataclasses.field(default=None, hash=False)
     """On request, why each kernel that is ruled out is."""
+    sources: Mapping[str, Source] | None = dataclasses.field(default=None, hash=False)
+    """On request, where the time of the pick and of each alternative is from, if it has a time."""
 
     def to_dict(self, max_alternatives: int | None = None) -> dict[str, Any]:
         """The answer as the HTTP service gives it."""
@@ -46,6 +48,11 @@ class Choice:
         ]
         if self.excluded is None:
             del fields["excluded"]
+        if self.sources is None:
+            del fields["sources"]
+        else:
+            for other in fields["alternatives"]:
+                other["source"] = self.sources[other["kernel"]]
         return fields
 
     @classmethod

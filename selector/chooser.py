@@ -75,7 +75,10 @@ class Chooser:
         """With every kernel that may run as an alternative, and the reason against each other."""
         facts = self._facts.get(problem, NO_FACTS)
         choice = self._choose_fully(problem, request, facts, every=True)
-        return dataclasses.replace(choice, excluded=self._excluded(problem, request, facts))
+        ranking = self._ranking(problem, request, facts, every=True)
+        sources = {entry.kernel: source for source, entry in ranking}
+        excluded = self._excluded(problem, request, facts)
+        return dataclasses.replace(choice, excluded=excluded, sources=sources)
 
     def _choose_fully(
         self, problem: Problem, request: Request, facts: Facts, every: bool = False

@@ -71,7 +71,7 @@ def _components() -> Schema:
     schemas["SelectRequest"]["properties"]["problem"] = _named("Problem")
     schemas["BatchRequest"]["properties"]["problems"] = _array(_named("Problem"))
     schemas["Input"]["properties"] |= {"data": _typed("array"), "datatype": {"enum": list(DTYPES)}}
-    schemas["Alternative"] = _object(kernel=text, predicted_ms=time)
+    schemas["Alternative"] = _object(kernel=text, predicted_ms=time, source=text)
     schemas["Choices"] = _object(choices=_array(_named("Choice")))
     told = _object(kernel=text, source=text, device=text)
     outputs = _array(_named("Input"))

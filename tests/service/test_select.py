@@ -12,6 +12,7 @@ from kernelpick.kernels.constraints import Constraints
 from kernelpick.kernels.problems import problem_from_dict
 from kernelpick.selector.choice import Choice
 from kernelpick.selector.dispatch import Selector
+from kernelpick.selector.store.records import Timing, Timings
 from kernelpick.service.answers import Answers
 from kernelpick.service.settings import Settings
 
@@ -45,6 +46,30 @@ def test_explain_accounts_for_every_kernel_that_is_ruled_out(server):
     inexact = {name for name, k in registry.kernels("cpu", "conv2d").items() if not k.exact}
     assert inexact
     assert inexact <= excluded.keys()
+
+
+def test_explain_says_where_each_time_is_from():
+    problem = problem_from_dict(LAYER)
+    answers = Answers(Settings())
+    answers.catalog.refresh()
+    device, selector = answers.catalog.entry(None)
+    usual = selector.select(problem, device)
+    assert usual.sources is None
+    assert "source" not in usual.to_dict()["alternatives"][0]
+
+    timed = usual.alternatives[-1].kernel
+    row = Timing(timed, registry.kernel(timed).version, time_ms=1e3)
+    answers.catalog.store().add([Timings(device, {problem: [row]})])
+    kp.pin(problem, usual.kernel)
+    answers.catalog.refresh()
+    answer = json.loads(answers.one(json.dumps({"problem": LAYER, "explain": True}).encode()))
+    choice = Choice.from_dict(answer)
+    assert choice == kp.select(problem, explain=True)
+    assert (choice.source, choice.sources[choice.kernel]) == ("pinned", usual.source)
+    assert [k for k, source in choice.sources.items() if source == "measured"] == [timed]
+    others = {other["kernel"]: other["source"] for other in answer["alternatives"]}
+    assert others | {choice.kernel: usual.source} == choice.sources
+    assert {*choice.sources, *choice.excluded} == set(registry.kernels("cpu", "conv2d"))
 
 
 @pytest.mark.parametrize(
