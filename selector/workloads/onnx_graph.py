@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ...kernels.errors import DataError
-from ...kernels.fields import Fields
 from ...kernels.problems import Conv2d
+from .onnx_sizes import Sizes, combinations
 from .operations import ATTENTION, RECURRENT, TRANSPOSED, convolution, product
 from .workload import Entry, Workload
 
@@ -23,7 +23,16 @@ _OTHERS = {
 }
 
 
-def read_onnx(path: Path, sizes: Mapping[str, int]) -> Workload:
+def read_onnx(path: Path, sizes: Sizes) -> Workload:
+    whole = Workload()
+    for values in combinations(sizes, f"read {path}"):
+        part = _read_at(path, values)
+        whole.counts.update(part.counts)
+        whole.skipped.update(part.skipped)
+    return whole
+
+
+def _read_at(path: Path, sizes: Mapping[str, int]) -> Workload:
     try:
         import onnx.inliner
         from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
@@ -62,7 +71,7 @@ def _drop_weights(graph: Any, largest_kept: int) -> set[str]:
 
 def _fix_sizes(path: Path, graph: Any, sizes: Mapping[str, int], constants: set[str]) -> list[str]:
     """Gives the inputs' symbolic sizes values, and returns the names of those still without."""
-    values = {name: Fields(f"read {path}").size(name, size, 1) for name, size in sizes.items()}
+    values = dict(sizes)
     symbols: dict[str, bool] = {}  # Whether each only ever counts the batch.
     for value in (value for value in graph.input if value.name not in constants):
         for axis, dim in enumerate(value.type.tensor_type.shape.dim):

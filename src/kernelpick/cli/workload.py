@@ -13,7 +13,11 @@ app = typer.Typer()
 
 Sizes = Annotated[
     list[str] | None,
-    typer.Option("--size", metavar="NAME=N", help="A symbolic size of an ONNX model's inputs."),
+    typer.Option(
+        "--size",
+        metavar="NAME=N",
+        help="A symbolic size of an ONNX model's inputs. Repeat a name to read it at each value.",
+    ),
 ]
 Layout = Annotated[
     str | None,
@@ -28,12 +32,12 @@ def read_workloads(
     from ..selector.workloads.files import read_workload
     from ..selector.workloads.workload import Workload
 
-    values = {}
+    values: dict[str, list[int]] = {}
     for size in sizes or ():
         name, _, value = size.rpartition("=")
         if not name or not value.strip().isdecimal():
             raise typer.BadParameter(f"{size} is not NAME=N, such as batch=8", param_hint="--size")
-        values[name.strip()] = int(value)
+        values.setdefault(name.strip(), []).append(int(value))
     if values and not any(path.suffix.lower() == ".onnx" for path in paths):
         raise typer.BadParameter("only ONNX models have symbolic sizes", param_hint="--size")
     whole = Workload()
