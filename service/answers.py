@@ -12,23 +12,23 @@ from ..kernels.constraints import DEFAULT, Constraints
 from ..kernels.errors import KernelpickError
 from ..kernels.problems import problem_from_dict
 from . import metrics
-from .catalog import Catalog
 from .demand import Answer, Tally
-from .messages import BatchRequest, Question, SelectRequest, decode
+from .device_selectors import DeviceSelectors
+from .messages import BatchRequest, SelectOptions, SelectRequest, decode
 from .refusals import check_limit
 from .settings import Settings
 
 CAPACITY = 16384
 _LONGEST_KEY = 1024
 _TURN_S = 0.0005  # For which a batch may hold the event loop.
-_OPTIONS = operator.attrgetter(*Question.__struct_fields__)
+_OPTIONS = operator.attrgetter(*SelectOptions.__struct_fields__)
 
 
 class Answers:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._known: dict[bytes, Answer] = {}
-        self.catalog = Catalog(settings, changed=self._forget)
+        self.selectors = DeviceSelectors(settings, changed=self._forget)
         self.tally = Tally()
 
     def _forget(self) -> None:
@@ -69,7 +69,7 @@ class Answers:
         keys: list[bytes],
         answers: list[Any],
     ) -> None:
-        self.catalog.entry(request.device)
+        self.selectors.find(request.device)
         since = time.perf_counter()
         for index, key in enumerate(keys):
             answers[index] = answers[index] or known.get(key)
@@ -87,9 +87,9 @@ class Answers:
                 await asyncio.sleep(0)
                 since = time.perf_counter()
 
-    def _answer(self, text: msgspec.Raw, question: Question, explain: bool = False) -> Answer:
+    def _answer(self, text: msgspec.Raw, question: SelectOptions, explain: bool = False) -> Answer:
         problem = problem_from_dict(decode(text, Any, "a problem"))  # type: ignore[arg-type]
-        device, selector = self.catalog.entry(question.device)
+        device, selector = self.selectors.find(question.device)
         limits = question.max_workspace, question.max_error, question.exact
         choice = selector.select(
             problem,

@@ -10,11 +10,11 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from . import logs, openapi
-from .gate import Gate, respond
+from .middleware import Middleware, respond
 from .refusals import Refusal, reply_to
 from .routes import data, operate, protocol, select
 from .settings import Settings
-from .state import State
+from .state import WorkerState
 
 _SWITCH_INTERVAL_S = 0.0005  # The longest that a reload, in its thread, holds up the event loop.
 _COLLECT_AFTER = 5000  # New objects. Remembered answers are many, and form no cycles.
@@ -33,16 +33,16 @@ async def _invalid(request: Request, error: Any) -> Response:
     return respond(reply_to(Refusal(422, f"cannot read {field}: {first['msg']}", field)))
 
 
-async def _leave_to_gate(request: Request, error: Exception) -> Response:
+async def _leave_to_middleware(request: Request, error: Exception) -> Response:
     raise error
 
 
-def create_app() -> Gate:
+def create_app() -> Middleware:
     settings = Settings.from_environment()
     logs.configure(settings)
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     gc.set_threshold(_COLLECT_AFTER)
-    state = State(settings)
+    state = WorkerState(settings)
     app = FastAPI(
         title="kernelpick",
         version=protocol.RELEASE,
@@ -52,11 +52,11 @@ def create_app() -> Gate:
         exception_handlers={
             HTTPException: _unrouted,
             RequestValidationError: _invalid,
-            Exception: _leave_to_gate,
+            Exception: _leave_to_middleware,
         },
     )
     app.state.service = state
     for routes in (select, protocol, data, operate):
         app.include_router(routes.router)
     app.openapi = functools.cache(lambda: openapi.document(app))  # type: ignore[method-assign]
-    return Gate(app, settings, select.handlers(state.answers, settings))
+    return Middleware(app, settings, select.handlers(state.answers, settings))

@@ -26,14 +26,14 @@ def free_cpus() -> float:
     return len(ours) * idle / total if total else len(ours)
 
 
-class Schedule(NamedTuple):
+class SchedulerTimes(NamedTuple):
     """Nanoseconds for which a process's threads have run, and have waited for a CPU."""
 
     ran: int = 0
     waited: int = 0
 
     @classmethod
-    def of(cls, pid: int) -> "Schedule":
+    def of(cls, pid: int) -> "SchedulerTimes":
         ran = waited = 0
         for path in Path(f"/proc/{pid}/task").glob("*/schedstat"):
             with contextlib.suppress(OSError):
@@ -41,7 +41,7 @@ class Schedule(NamedTuple):
                 ran, waited = ran + running, waited + waiting
         return cls(ran, waited)
 
-    def contention_since(self, before: "Schedule") -> float:
+    def contention_since(self, before: "SchedulerTimes") -> float:
         """The share of the time that it was ready to run, but something else had the CPU."""
         ran, waited = self.ran - before.ran, self.waited - before.waited
         return waited / (ran + waited) if ran + waited > 0 else 0.0

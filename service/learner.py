@@ -25,10 +25,10 @@ from ..selector.store.records import Timing
 from ..selector.training.promotion import retrain
 from ..selector.workloads.sampler import Task
 from . import children, metrics
-from .activity import Activity
-from .catalog import Catalog
-from .contention import Schedule, free_cpus
+from .contention import SchedulerTimes, free_cpus
+from .device_selectors import DeviceSelectors
 from .logs import event
+from .run_lock import RunLock
 from .settings import Settings
 
 _ROUND_S = 30.0  # Then demand is read again.
@@ -47,28 +47,28 @@ def doubt(choice: Choice) -> float:
     return 0.0 if choice.confidence >= _SURE else 1 - choice.confidence
 
 
-class WaryWorker(Worker):
+class UndisturbedWorker(Worker):
     """Gives no timings for a problem if other work ran while it was measured."""
 
-    def __init__(self, device: Device, settings: Settings, activity: Activity) -> None:
+    def __init__(self, device: Device, settings: Settings, run_lock: RunLock) -> None:
         super().__init__(device)
-        self._settings, self._activity = settings, activity
+        self._settings, self._run_lock = settings, run_lock
         self.discarded: set[Problem] = set()
 
-    def _schedule(self) -> Schedule:
-        return Schedule.of(self._process.pid) if self._process else Schedule()
+    def _scheduler_times(self) -> SchedulerTimes:
+        return SchedulerTimes.of(self._process.pid) if self._process else SchedulerTimes()
 
     def measure(
         self, problem: Problem, kernels: Sequence[Kernel[Any]], patience_s: float, deadline: float
     ) -> list[Timing]:
-        start, before = time.monotonic(), self._schedule()
+        start, before = time.monotonic(), self._scheduler_times()
         rows, failure = [], None
         try:
             rows = super().measure(problem, kernels, patience_s, math.inf)
         except KernelFailure as error:
             failure = error
-        contention = self._schedule().contention_since(before)
-        overlapped = time.monotonic() - start > self._activity.idle_s()
+        contention = self._scheduler_times().contention_since(before)
+        overlapped = time.monotonic() - start > self._run_lock.idle_s()
         if overlapped or contention > self._settings.learn_max_contention:
             event("timings discarded", logging.DEBUG, run=overlapped, contention=contention)
             metrics.learned.labels("discarded").inc()
@@ -81,10 +81,10 @@ class WaryWorker(Worker):
 
 
 class Learner:
-    def __init__(self, settings: Settings, activity: Activity) -> None:
-        self._settings, self._activity = settings, activity
-        self._catalog = Catalog(settings, only_here=True)
-        self._device = self._catalog.default
+    def __init__(self, settings: Settings, run_lock: RunLock) -> None:
+        self._settings, self._run_lock = settings, run_lock
+        self._selectors = DeviceSelectors(settings, only_here=True)
+        self._device = self._selectors.default
         self._tried: deque[Problem] = deque(maxlen=KEPT)
         """So that a problem on which every kernel fails is not taken up again and again."""
         self._trained_at: dict[str, int] | None = None
@@ -93,11 +93,11 @@ class Learner:
         self._next_training = 0.0
 
     def step(self) -> None:
-        metrics.database_up.set(up := self._catalog.refresh())
+        metrics.database_up.set(up := self._selectors.refresh())
         if not up:
             return
         if self._trained_at is None:
-            store = self._catalog.store()
+            store = self._selectors.store()
             counts = store.problem_counts()
             self._trained_at = {name: n for name, n in counts.items() if store.models(name)}
         due = self.due()
@@ -109,9 +109,9 @@ class Learner:
 
     def due(self) -> list[Problem]:
         """First come the problems on which a wrong choice is likely to be costing the most time."""
-        device, selector = self._catalog.entry(None)
+        device, selector = self._selectors.find(None)
         stakes, tried = {}, set(self._tried)
-        for _, problem, requests in most_asked(self._catalog.database(), device.name, KEPT):
+        for _, problem, requests in most_asked(self._selectors.database(), device.name, KEPT):
             if requests < self._settings.learn_min_requests:
                 break
             if problem not in tried and self._affordable(problem):
@@ -140,10 +140,10 @@ class Learner:
         return self._no_runs() and free_cpus() >= needed * share
 
     def _no_runs(self) -> bool:
-        return self._activity.idle_s() >= self._settings.poll_s
+        return self._run_lock.idle_s() >= self._settings.poll_s
 
     def _profile(self, due: list[Problem]) -> None:
-        worker = WaryWorker(self._device, self._settings, self._activity)
+        worker = UndisturbedWorker(self._device, self._settings, self._run_lock)
 
         def tasks() -> Iterator[Task]:
             for problem in due:
@@ -155,18 +155,18 @@ class Learner:
                 elif not self._idle():
                     return
 
-        progress = profile(self._catalog.store(), self._device, tasks(), _ROUND_S, worker=worker)
+        progress = profile(self._selectors.store(), self._device, tasks(), _ROUND_S, worker=worker)
         event("profiled", problems=progress.problems, discarded=len(worker.discarded))
 
     def _train(self, trained_at: dict[str, int]) -> None:
         """Also for other devices, whose timings were submitted."""
-        for name, count in self._catalog.store().problem_counts().items():
+        for name, count in self._selectors.store().problem_counts().items():
             fresh = count - trained_at.get(name, 0)
             if fresh < self._settings.learn_min_problems or not self._idle():
                 continue
             start, self._rounds = time.process_time(), 0
             try:
-                outcome = retrain(self._catalog.store(), name)
+                outcome = retrain(self._selectors.store(), name)
             except DatabaseError:
                 raise
             except KernelpickError as error:
@@ -180,7 +180,7 @@ class Learner:
 
 def main() -> None:
     settings = children.become_child()
-    learner = Learner(settings, Activity())
+    learner = Learner(settings, RunLock())
     while True:
         try:
             learner.step()

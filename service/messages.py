@@ -20,29 +20,29 @@ _PATH = re.compile(r"at `\$\.?([^`]*)`$")
 _FIELD = re.compile(r"field `([^`]*)`")
 
 
-class Limited(Struct, kw_only=True, forbid_unknown_fields=True):
+class DeviceAndConstraints(Struct, kw_only=True, forbid_unknown_fields=True):
     device: Name | None = None
     max_workspace: Annotated[float, Meta(ge=0)] | None = None
     max_error: Annotated[float, Meta(ge=0)] | None = None
     exact: bool = False
 
 
-class Question(Limited, kw_only=True):
+class SelectOptions(DeviceAndConstraints, kw_only=True):
     one_shot: bool = False
     vendor: bool = True
     max_alternatives: Size | None = 3
 
 
-class SelectRequest(Question, kw_only=True):
+class SelectRequest(SelectOptions, kw_only=True):
     problem: Raw
     explain: bool = False
 
 
-class BatchRequest(Question, kw_only=True):
+class BatchRequest(SelectOptions, kw_only=True):
     problems: list[Raw]
 
 
-class MatmulParameters(Limited, kw_only=True):
+class MatmulParameters(DeviceAndConstraints, kw_only=True):
     kernel: Name | None = None
     activation: Name | None = None
     weights: Name | None = None

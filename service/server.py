@@ -13,7 +13,7 @@ from ..kernels import registry
 from ..kernels.errors import KernelpickError
 from ..selector.frozen import frozen_by_environment
 from . import children, logs
-from .activity import FOLDER_VARIABLE
+from .run_lock import FOLDER_VARIABLE
 from .settings import Settings
 
 

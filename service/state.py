@@ -20,11 +20,11 @@ from .logs import event
 from .settings import Settings
 
 
-class State:
+class WorkerState:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.answers = Answers(settings)
-        self.catalog = self.answers.catalog
+        self.selectors = self.answers.selectors
         self.runs = Lane("runs", settings, self._count_run)
         self.data = Lane("data", settings, self._take_up_write)
 
@@ -57,11 +57,11 @@ class State:
             await self._refresh()
 
     async def _refresh(self) -> None:
-        metrics.database_up.set(await asyncio.to_thread(self.catalog.refresh))
+        metrics.database_up.set(await asyncio.to_thread(self.selectors.refresh))
 
     async def _poll(self) -> None:
         while True:
-            await asyncio.sleep(self.catalog.pause_s())
+            await asyncio.sleep(self.selectors.pause_s())
             try:
                 await self._refresh()
             except Exception:
@@ -70,10 +70,12 @@ class State:
                 return signal.raise_signal(signal.SIGTERM)  # An orphan would keep the port.
 
     async def save_demand(self) -> None:
-        tally, catalog = self.answers.tally, self.catalog
+        tally, selectors = self.answers.tally, self.selectors
         recent = tally.take()
         with contextlib.suppress(DataError):  # The counts wait, and the poll logs the cause.
-            await asyncio.to_thread(tally.save, recent, catalog.database if catalog.up else None)
+            await asyncio.to_thread(
+                tally.save, recent, selectors.database if selectors.up else None
+            )
 
     async def _save_demand_often(self) -> None:
         while True:
@@ -81,6 +83,6 @@ class State:
             await self.save_demand()
 
 
-def state_of(request: Request) -> State:
-    state: State = request.app.state.service
+def worker_state(request: Request) -> WorkerState:
+    state: WorkerState = request.app.state.service
     return state

@@ -13,7 +13,7 @@ import httpx
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
-from kernelpick.service.activity import Activity
+from kernelpick.service.run_lock import RunLock
 
 PATIENCE_S = 300
 DATATYPES = {"float32": "FP32", "float64": "FP64", "float16": "FP16", "bfloat16": "BF16"}
@@ -95,9 +95,9 @@ class Server(contextlib.AbstractContextManager):
         events = [json.loads(line) for line in lines if line.startswith("{")]
         return [event for event in events if event["event"] == name]
 
-    def activity(self):
-        """While the test is `working`, kernel runs wait."""
-        return Activity(next(self.home.glob("kernelpick-*")))
+    def run_lock(self):
+        """While the test holds it, kernel runs wait."""
+        return RunLock(next(self.home.glob("kernelpick-*")))
 
     def children(self, pid=None):
         tasks = Path(f"/proc/{pid or self.process.pid}/task").glob("*/children")

@@ -16,10 +16,10 @@ from ..logs import event
 from ..refusals import Refusal, Reply, check_limit, reply_to
 from ..settings import Settings
 from . import exchange
-from .frames import LENGTH_BYTES, Job, Ran, Result, framed
+from .frames import LENGTH_BYTES, Job, KernelRun, Result, framed
 from .inference import Inference
 
-Handler = Callable[[Job, bytes], tuple[Reply, Ran | None]]
+Handler = Callable[[Job, bytes], tuple[Reply, KernelRun | None]]
 
 
 def _decompressed(settings: Settings, job: Job, body: bytes) -> bytes:
@@ -41,7 +41,7 @@ def _decompressed(settings: Settings, job: Job, body: bytes) -> bytes:
 
 def _attempt(
     handler: Handler, settings: Settings, job: Job, body: bytes
-) -> tuple[Reply, Ran | None]:
+) -> tuple[Reply, KernelRun | None]:
     try:
         return handler(job, _decompressed(settings, job, body))
     except KernelpickError as error:

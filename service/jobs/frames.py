@@ -15,7 +15,7 @@ class Job(NamedTuple):
     size: int
 
 
-class Ran(NamedTuple):
+class KernelRun(NamedTuple):
     device: str
     problem: Problem
     kernel: str
@@ -27,7 +27,7 @@ class Result(NamedTuple):
     status: int
     headers: tuple[tuple[str, str], ...]
     size: int
-    ran: Ran | None
+    ran: KernelRun | None
 
 
 def framed(head: Job | Result) -> bytes:

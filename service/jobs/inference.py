@@ -20,8 +20,7 @@ from ...kernels.plans import Plan, make_plan
 from ...kernels.problems import Problem
 from ...selector.store import weights
 from ...selector.store.weights import Arrays
-from ..activity import Activity
-from ..catalog import Catalog
+from ..device_selectors import DeviceSelectors
 from ..messages import (
     VERSION,
     Conv2dParameters,
@@ -31,12 +30,13 @@ from ..messages import (
     Tensors,
 )
 from ..refusals import Refusal, Reply, check_limit
+from ..run_lock import RunLock
 from ..settings import Settings
 from . import operations
-from .frames import Job, Ran
-from .held import Held, Shelf
-from .operations import Operation, Values
+from .frames import Job, KernelRun
+from .operations import ArrangedProblem, Values
 from .tensors import JSON_BYTES, bounding_bytes, read_request, write_response
+from .weights_cache import CachedWeights, WeightsCache
 
 _READER = Fields("run")
 
@@ -44,53 +44,55 @@ _READER = Fields("run")
 class Inference:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._activity = Activity()
-        self._shelf = Shelf(settings.max_weights_bytes)
+        self._run_lock = RunLock()
+        self._cache = WeightsCache(settings.max_weights_bytes)
         self._stored: list[dict[str, int]] = []
-        """The latest listing of the stored weights, until the shelf has been held against it."""
+        """At most one listing of the weights in the database, left here by the polling thread. The
+        next request takes it, and drops from the cache whatever another process has removed."""
 
     @functools.cached_property
-    def _catalog(self) -> Catalog:
-        catalog = Catalog(self._settings, only_here=True)
-        catalog.refresh()
-        threading.Thread(target=self._watch, args=[catalog], daemon=True).start()
-        return catalog
+    def _selectors(self) -> DeviceSelectors:
+        selectors = DeviceSelectors(self._settings, only_here=True)
+        selectors.refresh()
+        threading.Thread(target=self._watch, args=[selectors], daemon=True).start()
+        return selectors
 
-    def _watch(self, catalog: Catalog) -> None:
+    def _watch(self, selectors: DeviceSelectors) -> None:
         while True:
-            time.sleep(catalog.pause_s())
-            if catalog.refresh():
+            time.sleep(selectors.pause_s())
+            if selectors.refresh():
                 with contextlib.suppress(DataError):
-                    self._stored[:] = [weights.weight_sizes(catalog.database())]
+                    self._stored[:] = [weights.weight_sizes(selectors.database())]
 
-    def infer(self, job: Job, body: bytes) -> tuple[Reply, Ran]:
+    def infer(self, job: Job, body: bytes) -> tuple[Reply, KernelRun]:
         op = job.arguments["op"]
         kind = Conv2dRequest if op == "conv2d" else MatmulRequest
         request, tensors = read_request(job, body, kind, self._settings)
         given = request.parameters or (Conv2dParameters if op == "conv2d" else MatmulParameters)()
-        held = Held({}) if given.weights is None else self._held(given.weights)
-        if both := sorted(tensors.keys() & held.arrays.keys()):
+        cached = CachedWeights({}) if given.weights is None else self._cached_weights(given.weights)
+        if both := sorted(tensors.keys() & cached.arrays.keys()):
             raise Refusal(422, f"cannot run with input {both[0]}: the weights have it", both[0])
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        shapes |= {name: array.shape for name, array in held.arrays.items()}
+        shapes |= {name: array.shape for name, array in cached.arrays.items()}
         dtype = _common_dtype(
             {name: tensor.dtype for name, tensor in tensors.items()}
-            | {name: dtypes.NAMES[array.dtype] for name, array in held.arrays.items()}
+            | {name: dtypes.NAMES[array.dtype] for name, array in cached.arrays.items()}
         )
         if isinstance(given, Conv2dParameters):
-            operation = operations.conv2d(shapes, dtype, given)
+            arranged = operations.conv2d(shapes, dtype, given)
         else:
-            operation = operations.matmul(shapes, dtype, "b" in held.arrays, given.kernel is None)
+            arranged = operations.matmul(shapes, dtype, "b" in cached.arrays, given.kernel is None)
         binary = _wants_binary(request, given)
-        self._check_limits(operation, binary)
+        self._check_limits(arranged, binary)
         name = _READER.one_of("device", given.device or self._settings.device, registry.BACKENDS)
         device = registry.backend(name).device()
-        kernel, source = self._choose(operation.problem, device, given)
-        arrays = {name: tensor.array() for name, tensor in tensors.items()} | dict(held.arrays)
+        kernel, source = self._choose(arranged.problem, device, given)
+        arrays = {name: tensor.array() for name, tensor in tensors.items()} | dict(cached.arrays)
         if "bias" in tensors:
-            held = Held(held.arrays)  # A plan holds its bias, so this one serves no other request.
-        y = self._run(operation, arrays, held, kernel, device, given.activation)
-        self._shelf.trim()
+            # A plan holds its bias, so this request's plan must not go into the cache.
+            cached = CachedWeights(cached.arrays)
+        y = self._run(arranged, arrays, cached, kernel, device, given.activation)
+        self._cache.trim()
         told = {"kernel": kernel.name, "source": source or "forced", "device": device.name}
         head = {
             "model_name": op,
@@ -98,7 +100,7 @@ class Inference:
             "id": request.id or "",
             "parameters": told,
         }
-        ran = Ran(device.name, operation.problem, kernel.name, source)
+        ran = KernelRun(device.name, arranged.problem, kernel.name, source)
         return write_response(head, y, binary), ran
 
     def add_weights(self, job: Job, body: bytes) -> tuple[Reply, None]:
@@ -113,36 +115,36 @@ class Inference:
             what = "the stored weights would take {} bytes"
             check_limit(self._settings, "max_weights_bytes", total, what, 413)
 
-        key = weights.add_weights(self._catalog.database(), arrays, check_total)
+        key = weights.add_weights(self._selectors.database(), arrays, check_total)
         return Reply(json.dumps({"id": key}).encode()), None
 
     def remove_weights(self, job: Job, body: bytes) -> tuple[Reply, None]:
-        database, key = self._catalog.database(), job.arguments["id"]
+        database, key = self._selectors.database(), job.arguments["id"]
         if not key.isalnum() or not weights.remove_weights(database, key):
             raise _no_weights(key)
-        self._shelf.keep_only(weights.weight_sizes(database))
+        self._cache.keep_only(weights.weight_sizes(database))
         return Reply(json.dumps({"id": key}).encode()), None
 
-    def _held(self, key: str) -> Held:
+    def _cached_weights(self, key: str) -> CachedWeights:
         def load() -> Arrays:
-            database = self._catalog.database()
+            database = self._selectors.database()
             if not key.isalnum() or not (arrays := weights.load_weights(database, key)):
                 raise _no_weights(key)
             self._stored.clear()
             return arrays
 
         if self._stored:
-            self._shelf.keep_only(self._stored.pop())
-        self._shelf.trim()
-        return self._shelf.get(key, load)
+            self._cache.keep_only(self._stored.pop())
+        self._cache.trim()
+        return self._cache.get(key, load)
 
-    def _check_limits(self, operation: Operation, binary: bool) -> None:
-        settings, problem = self._settings, operation.problem
+    def _check_limits(self, arranged: ArrangedProblem, binary: bool) -> None:
+        settings, problem = self._settings, arranged.problem
         itemsize = dtypes.ITEMSIZE[problem.dtype]
         size = bounding_bytes(problem.output, itemsize if binary else JSON_BYTES)
         what = f"output y would take {{}} bytes {'in binary' if binary else 'as JSON'}"
         check_limit(settings, "max_output_bytes", size, what, 413, "y")
-        for name, shape in operation.copies.items():
+        for name, shape in arranged.copies.items():
             size, what = bounding_bytes(shape, itemsize), f"{name} would broadcast to {{}} bytes"
             check_limit(settings, "max_tensor_bytes", size, what, 413, name)
         check_limit(settings, "max_flops", problem.flops, "the run would take {} operations")
@@ -154,7 +156,7 @@ class Inference:
         workspace = int(min(asked, self._settings.max_tensor_bytes))
         constraints = Constraints(workspace, given.max_error, given.exact)
         if given.kernel is None:
-            selector = self._catalog.entry(device.backend).selector
+            selector = self._selectors.find(device.backend).selector
             choice = selector.select(problem, device, constraints, one_shot=given.weights is None)
             return registry.kernel(choice.kernel), choice.source
         kernel = registry.kernel(given.kernel)
@@ -164,9 +166,9 @@ class Inference:
 
     def _run(
         self,
-        operation: Operation,
+        arranged: ArrangedProblem,
         arrays: dict[str, Values],
-        held: Held,
+        cached: CachedWeights,
         kernel: Kernel[Any],
         device: Device,
         activation: str | None,
@@ -179,14 +181,14 @@ class Inference:
             return backend.upload(np.require(array, requirements=["A", "W"]))
 
         def make() -> Plan:
-            weight = operation.weight and operation.weight[1](arrays[operation.weight[0]])
+            weight = arranged.weight and arranged.weight[1](arrays[arranged.weight[0]])
             constants = placed(weight), placed(arrays.get("bias"))
-            return make_plan(kernel, operation.problem, device, *constants, activation)
+            return make_plan(kernel, arranged.problem, device, *constants, activation)
 
-        with self._activity.working():
-            plan = held.plan((operation.problem, operation.stack, kernel.name, activation), make)
-            operands = [placed(arrange(arrays[n])) for n, arrange in operation.operands.items()]
-            return operation.result(backend.download(plan(*operands)))
+        with self._run_lock.held():
+            plan = cached.plan((arranged.problem, arranged.stack, kernel.name, activation), make)
+            operands = [placed(arrange(arrays[n])) for n, arrange in arranged.operands.items()]
+            return arranged.result(backend.download(plan(*operands)))
 
 
 def _common_dtype(by_input: dict[str, str]) -> str:

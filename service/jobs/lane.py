@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from .. import children, metrics
-from ..gate import read_body
+from ..middleware import read_body
 from ..refusals import Refusal, check_limit
 from ..settings import Settings
 from .frames import LENGTH_BYTES, Job, Result, framed

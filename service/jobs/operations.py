@@ -17,7 +17,7 @@ Arrange = Callable[[Values], Values]
 
 
 @dataclass(frozen=True)
-class Operation:
+class ArrangedProblem:
     problem: Problem
     operands: Mapping[str, Arrange]
     """How each input of a call becomes what the plan takes."""
@@ -29,7 +29,7 @@ class Operation:
     """The leading axes of a product, along which its weight is broadcast."""
 
 
-def conv2d(shapes: Mapping[str, Shape], dtype: str, given: Conv2dParameters) -> Operation:
+def conv2d(shapes: Mapping[str, Shape], dtype: str, given: Conv2dParameters) -> ArrangedProblem:
     _check_names("conv2d", shapes, "x", "weight")
     last = given.channels_last and len(shapes["x"]) == 4
     inward, outward = ((0, 3, 1, 2), (0, 2, 3, 1)) if last else ((0, 1, 2, 3), (0, 1, 2, 3))
@@ -46,10 +46,12 @@ def conv2d(shapes: Mapping[str, Shape], dtype: str, given: Conv2dParameters) -> 
     )
     _check_bias(shapes, problem.weight[0])
     operands = {"x": lambda x: x.transpose(inward)}
-    return Operation(problem, operands, ("weight", np.asarray), lambda y: y.transpose(outward), {})
+    return ArrangedProblem(
+        problem, operands, ("weight", np.asarray), lambda y: y.transpose(outward), {}
+    )
 
 
-def matmul(shapes: Mapping[str, Shape], dtype: str, holds_b: bool, fold: bool) -> Operation:
+def matmul(shapes: Mapping[str, Shape], dtype: str, holds_b: bool, fold: bool) -> ArrangedProblem:
     """Shapes broadcast as in `numpy.matmul`. With `fold`, a batch sharing `b` is one product."""
     _check_names("matmul", shapes, "a", "b")
     a, b = shapes["a"], shapes["b"]
@@ -81,7 +83,7 @@ def matmul(shapes: Mapping[str, Shape], dtype: str, holds_b: bool, fold: bool) -
     operands = {"a": stacked("a", left), "b": stacked("b", right)}
     weight = ("b", operands.pop("b")) if holds_b else None
     problem = Matmul(m, n, k, batch, dtype=dtype, constant_b=holds_b)
-    return Operation(problem, operands, weight, lambda y: y.reshape(shape), copies, stack)
+    return ArrangedProblem(problem, operands, weight, lambda y: y.reshape(shape), copies, stack)
 
 
 def _padding(given: Conv2dParameters) -> Any:

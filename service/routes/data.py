@@ -8,10 +8,10 @@ from fastapi import APIRouter, Query, Request, Response
 from ...kernels import registry
 from ...kernels.errors import DeviceError, KernelpickError
 from ...selector.store.demand import KEPT, Demand, most_asked
-from ..catalog import Catalog, Entry
+from ..device_selectors import DeviceSelectors, LoadedDevice
 from ..openapi import takes
 from ..refusals import Refusal
-from ..state import state_of
+from ..state import worker_state
 
 router = APIRouter(prefix="/v1", tags=["data"])
 
@@ -21,13 +21,13 @@ DeviceName = Annotated[str | None, Query(description="A device's name, cpu or cu
 @router.get("/devices")
 async def devices(request: Request) -> dict[str, Any]:
     """Every device that can be asked about. `model` names the device whose model answers for it."""
-    catalog = state_of(request).catalog
+    selectors = worker_state(request).selectors
     return {
         "devices": [
-            entry.device.to_dict()
-            | {"default": name == catalog.default.name}
-            | {"model": entry.model and entry.model.device.name}
-            for name, entry in catalog.entries.items()
+            loaded.device.to_dict()
+            | {"default": name == selectors.default.name}
+            | {"model": loaded.model and loaded.model.device.name}
+            for name, loaded in selectors.loaded.items()
         ]
     }
 
@@ -40,7 +40,7 @@ def kernels() -> dict[str, Any]:
 @router.get("/models")
 def models(request: Request) -> dict[str, Any]:
     """The models in force, with their report cards."""
-    found = (entry.model for entry in state_of(request).catalog.entries.values())
+    found = (loaded.model for loaded in worker_state(request).selectors.loaded.values())
     cards = {model.device.name: model.card for model in found if model}
     return {"models": [{"device": name, "card": card} for name, card in cards.items()]}
 
@@ -48,34 +48,34 @@ def models(request: Request) -> dict[str, Any]:
 @router.get("/models/download", response_class=Response)
 async def download_model(request: Request, device: DeviceName = None) -> Response:
     """The file of the model that answers for a device."""
-    description = json.dumps(_entry(request, device).device.to_dict())
-    return state_of(request).data.response("export_model", description=description)
+    description = json.dumps(_loaded_device(request, device).device.to_dict())
+    return worker_state(request).data.response("export_model", description=description)
 
 
 @router.post("/models", openapi_extra=takes("application/octet-stream"))
 async def submit_model(request: Request) -> Response:
     """Checks a model's file, and puts it in force if it passes the gate."""
-    return state_of(request).data.response("add_model")
+    return worker_state(request).data.response("add_model")
 
 
 @router.get("/timings", response_class=Response)
 async def export_timings(request: Request, device: DeviceName = None) -> Response:
     """A device's timings, as CSV."""
-    name = _entry(request, device).device.name
-    return state_of(request).data.response("export_timings", device=name)
+    name = _loaded_device(request, device).device.name
+    return worker_state(request).data.response("export_timings", device=name)
 
 
 @router.post("/timings", openapi_extra=takes("text/csv"))
 async def submit_timings(request: Request, replace: bool = False) -> Response:
     """Stores all of a CSV file's timings, or none. Those already stored stay, unless `replace`."""
-    return state_of(request).data.response("add_timings", replace=str(replace))
+    return worker_state(request).data.response("add_timings", replace=str(replace))
 
 
 @router.get("/rules")
 def rules(request: Request, device: DeviceName = None) -> dict[str, Any]:
     """A device's pins and denials."""
-    name = _entry(request, device).device.name
-    found = state_of(request).catalog.store().rules(name)
+    name = _loaded_device(request, device).device.name
+    found = worker_state(request).selectors.store().rules(name)
     listed = [
         rule._asdict() | {"problem": rule.problem and rule.problem.to_dict()} for rule in found
     ]
@@ -87,23 +87,25 @@ def demand(
     request: Request, device: DeviceName = None, limit: Annotated[int, Query(ge=1, le=KEPT)] = 50
 ) -> dict[str, Any]:
     """The most-asked problems of a device, or of all, with today's choice for each."""
-    catalog = state_of(request).catalog
-    name = None if device is None else _entry(request, device).device.name
-    return {"problems": [_listed(catalog, d) for d in most_asked(catalog.database(), name, limit)]}
+    selectors = worker_state(request).selectors
+    name = None if device is None else _loaded_device(request, device).device.name
+    return {
+        "problems": [_listed(selectors, d) for d in most_asked(selectors.database(), name, limit)]
+    }
 
 
-def _listed(catalog: Catalog, asked: Demand) -> dict[str, Any]:
+def _listed(selectors: DeviceSelectors, asked: Demand) -> dict[str, Any]:
     row = asked._asdict() | {"problem": asked.problem.to_dict(), "kernel": None, "source": None}
     try:
-        device, selector = catalog.entry(asked.device)
+        device, selector = selectors.find(asked.device)
         choice = selector.select(asked.problem, device)
     except KernelpickError:
         return row
     return row | {"kernel": choice.kernel, "source": choice.source}
 
 
-def _entry(request: Request, device: str | None) -> Entry:
+def _loaded_device(request: Request, device: str | None) -> LoadedDevice:
     try:
-        return state_of(request).catalog.entry(device)
+        return worker_state(request).selectors.find(device)
     except DeviceError as error:
         raise Refusal(404, str(error), "device") from error

@@ -9,7 +9,7 @@ from ...selector.store.weights import weight_sizes
 from ..messages import VERSION, Conv2dRequest, MatmulRequest, Tensors
 from ..openapi import takes
 from ..refusals import Refusal
-from ..state import state_of
+from ..state import worker_state
 
 RELEASE = metadata.version("kernelpick")
 
@@ -70,20 +70,20 @@ async def model_ready(model: Model) -> dict[str, Any]:
     openapi_extra=takes(Conv2dRequest, "Inferred", _example(x=4, weight=4)),
 )
 async def conv2d(request: Request) -> Response:
-    return state_of(request).runs.response("infer", op="conv2d")
+    return worker_state(request).runs.response("infer", op="conv2d")
 
 
 @router.post(
     "/v2/models/matmul/infer", openapi_extra=takes(MatmulRequest, "Inferred", _example(a=2, b=2))
 )
 async def matmul(request: Request) -> Response:
-    return state_of(request).runs.response("infer", op="matmul")
+    return worker_state(request).runs.response("infer", op="matmul")
 
 
 @router.post("/v2/models/{model}/infer", include_in_schema=False)
 @router.post(f"/v2/models/{{model}}/versions/{VERSION}/infer", include_in_schema=False)
 async def any_model(model: Model, request: Request) -> Response:
-    return state_of(request).runs.response("infer", op=_known(model))
+    return worker_state(request).runs.response("infer", op=_known(model))
 
 
 @router.api_route(
@@ -96,18 +96,18 @@ async def other_version(model: Model) -> None:
 @router.post("/v1/weights", openapi_extra=takes(Tensors, example=_example(weight=4, bias=1)))
 async def add_weights(request: Request) -> Response:
     """Stores constant inputs, and gives the id that an inference passes as `weights`."""
-    return state_of(request).runs.response("add_weights")
+    return worker_state(request).runs.response("add_weights")
 
 
 @router.get("/v1/weights")
 def list_weights(request: Request) -> dict[str, Any]:
-    sizes = weight_sizes(state_of(request).catalog.database())
+    sizes = weight_sizes(worker_state(request).selectors.database())
     return {"weights": [{"id": key, "bytes": size} for key, size in sizes.items()]}
 
 
 @router.delete("/v1/weights/{id}")
 async def remove_weights(id: str, request: Request) -> Response:
-    return state_of(request).runs.response("remove_weights", id=id)
+    return worker_state(request).runs.response("remove_weights", id=id)
 
 
 def _known(model: str) -> str:

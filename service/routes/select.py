@@ -4,8 +4,8 @@ from fastapi import APIRouter
 from starlette.types import Receive
 
 from ..answers import Answers
-from ..gate import Headers, Select, read_body
 from ..messages import BatchRequest, SelectRequest
+from ..middleware import Headers, Select, read_body
 from ..openapi import takes
 from ..settings import Settings
 
@@ -17,7 +17,7 @@ _LAYER = {"op": "conv2d", "input": [1, 64, 56, 56], "weight": [64, 64, 3, 3], "p
 
 
 def handlers(answers: Answers, settings: Settings) -> dict[str, Select]:
-    """The gate calls these. The routes below only describe them, and refuse other methods."""
+    """The middleware calls these. The routes below only describe them, and refuse other methods."""
     one_bytes = min(_SLACK_BYTES, settings.max_body_bytes)
     many_bytes = min(_SLACK_BYTES + _PROBLEM_BYTES * settings.max_batch, settings.max_body_bytes)
 

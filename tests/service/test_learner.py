@@ -14,9 +14,9 @@ from kernelpick.selector.profiling.measure import contenders
 from kernelpick.selector.store.database import Store
 from kernelpick.selector.store.demand import add_demand
 from kernelpick.selector.store.records import Timing, Timings
-from kernelpick.service.activity import Activity
-from kernelpick.service.contention import Schedule
-from kernelpick.service.learner import Learner, WaryWorker, doubt
+from kernelpick.service.contention import SchedulerTimes
+from kernelpick.service.learner import Learner, UndisturbedWorker, doubt
+from kernelpick.service.run_lock import RunLock
 from kernelpick.service.settings import Settings
 
 CPU = registry.backend("cpu").device()
@@ -66,8 +66,8 @@ def test_it_takes_up_the_frequent_and_affordable_that_are_not_measured(tmp_path,
     kernel = contenders(measured, CPU, registry.kernels("cpu", "matmul").values())[0]
     store.add([Timings(CPU, {measured: [Timing(kernel.name, kernel.version, 1.0)]})])
     add_demand(store.database, {(CPU.name, problem): n for problem, n in counts.items()})
-    learner = Learner(HEEDLESS, Activity(tmp_path))
-    with Activity(tmp_path).working():
+    learner = Learner(HEEDLESS, RunLock(tmp_path))
+    with RunLock(tmp_path).held():
         learner.step()
     assert learner.due() == [often, seldom]
     assert list(store.timings(CPU.name).rows) == [measured]
@@ -80,8 +80,8 @@ def measured_by(worker):
 
 
 def test_timings_taken_during_a_run_are_discarded(tmp_path):
-    with WaryWorker(CPU, HEEDLESS, Activity(tmp_path)) as worker:
-        with Activity(tmp_path).working():
+    with UndisturbedWorker(CPU, HEEDLESS, RunLock(tmp_path)) as worker:
+        with RunLock(tmp_path).held():
             assert measured_by(worker) == []
         assert measured_by(worker)
 
@@ -94,7 +94,7 @@ def test_timings_taken_beside_busy_processes_are_discarded(tmp_path):
     os.sched_setaffinity(0, [min(cpus)])
     try:
         command = [sys.executable, "-c", spin, str(min(cpus))]
-        with WaryWorker(CPU, Settings(), Activity(tmp_path)) as worker:
+        with UndisturbedWorker(CPU, Settings(), RunLock(tmp_path)) as worker:
             busy = subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True)
             with busy:
                 busy.stdout.readline()
@@ -110,8 +110,8 @@ def test_a_sleeping_process_suffers_no_contention():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as sleeper:
 
         def settled():
-            before = Schedule.of(sleeper.pid)
+            before = SchedulerTimes.of(sleeper.pid)
             time.sleep(0.1)
-            return before.ran > 0 and Schedule.of(sleeper.pid).contention_since(before) == 0
+            return before.ran > 0 and SchedulerTimes.of(sleeper.pid).contention_since(before) == 0
 
         assert eventually(settled)

@@ -53,7 +53,7 @@ def test_metrics_and_the_log_tell_of_requests(server):
 
 def test_a_stuck_run_holds_up_nothing_else_and_sigterm_drains_it(tmp_path):
     with Server(tmp_path) as server, ThreadPoolExecutor() as threads:
-        with server.activity().working():
+        with server.run_lock().held():
             run = threads.submit(server.infer, "matmul", a=TWO, b=TWO)
             (child,) = eventually(server.children)
             assert server.select().status_code == 200
@@ -69,7 +69,7 @@ def test_a_stuck_run_holds_up_nothing_else_and_sigterm_drains_it(tmp_path):
 
 def test_a_crash_in_a_run_costs_that_request_alone(server):
     server.infer("matmul", a=TWO, b=TWO)
-    with ThreadPoolExecutor() as threads, server.activity().working():
+    with ThreadPoolExecutor() as threads, server.run_lock().held():
         run = threads.submit(server.infer, "matmul", a=TWO, b=TWO)
         eventually(lambda: server.metric("queued_jobs", lane="runs"))
         while not run.done():

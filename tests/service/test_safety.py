@@ -12,7 +12,7 @@ import pytest
 from servers import LAYER, Server, eventually, tensors, timings_csv
 
 from kernelpick.kernels.errors import ProblemError
-from kernelpick.service.gate import OPEN
+from kernelpick.service.middleware import OPEN
 from kernelpick.service.settings import Settings
 
 ONE = np.ones((1, 1), np.float32)

@@ -51,17 +51,17 @@ def test_explain_accounts_for_every_kernel_that_is_ruled_out(server):
 def test_explain_says_where_each_time_is_from():
     problem = problem_from_dict(LAYER)
     answers = Answers(Settings())
-    answers.catalog.refresh()
-    device, selector = answers.catalog.entry(None)
+    answers.selectors.refresh()
+    device, selector = answers.selectors.find(None)
     usual = selector.select(problem, device)
     assert usual.sources is None
     assert "source" not in usual.to_dict()["alternatives"][0]
 
     timed = usual.alternatives[-1].kernel
     row = Timing(timed, registry.kernel(timed).version, time_ms=1e3)
-    answers.catalog.store().add([Timings(device, {problem: [row]})])
+    answers.selectors.store().add([Timings(device, {problem: [row]})])
     kp.pin(problem, usual.kernel)
-    answers.catalog.refresh()
+    answers.selectors.refresh()
     answer = json.loads(answers.one(json.dumps({"problem": LAYER, "explain": True}).encode()))
     choice = Choice.from_dict(answer)
     assert choice == kp.select(problem, explain=True)
@@ -116,13 +116,13 @@ def test_curls_default_content_type_is_taken(server):
 
 def test_a_replaced_state_is_freed_without_a_collection():
     answers = Answers(Settings())
-    answers.catalog.refresh()
+    answers.selectors.refresh()
     answers.one(json.dumps({"problem": LAYER}).encode())
-    state = weakref.ref(answers.catalog.entry(None).selector.state())
+    state = weakref.ref(answers.selectors.find(None).selector.state())
     gc.disable()
     try:
-        answers.catalog.store().change_rules(answers.catalog.default)
-        answers.catalog.refresh()
+        answers.selectors.store().change_rules(answers.selectors.default)
+        answers.selectors.refresh()
         assert state() is None
     finally:
         gc.enable()

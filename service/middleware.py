@@ -26,7 +26,7 @@ OPEN = {"/", "/page.css", "/page.js", "/openapi.json", "/v2/health/live", "/v2/h
 _READS = ("GET", "HEAD")
 
 
-class Gate:
+class Middleware:
     """A select key may read, and may POST to the `selects`. Those are also called directly:
     FastAPI's routing, injection and response objects would cost more than the answer does.
     """

@@ -10,13 +10,13 @@ from pathlib import Path
 FOLDER_VARIABLE = "_KERNELPICK_RUNTIME"
 
 
-class Activity:
+class RunLock:
     def __init__(self, folder: Path | None = None) -> None:
         folder = folder or Path(os.environ[FOLDER_VARIABLE])
-        self._file = os.open(folder / "activity", os.O_RDWR | os.O_CREAT)
+        self._file = os.open(folder / "run-lock", os.O_RDWR | os.O_CREAT)
 
     @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
+    def held(self) -> Iterator[None]:
         """A kernel uses every core, so the kernels of all workers take turns."""
         fcntl.flock(self._file, fcntl.LOCK_EX)
         try:

@@ -11,7 +11,7 @@ _LEAST_COST = 1 << 16
 
 
 @dataclass
-class Held:
+class CachedWeights:
     arrays: Arrays
     plans: dict[Hashable, Plan] = field(default_factory=dict)
 
@@ -27,21 +27,23 @@ class Held:
         return size * (1 + len(self.plans))
 
 
-class Shelf:
+class WeightsCache:
     def __init__(self, budget: int) -> None:
         self._budget = budget
-        self._held: dict[str, Held] = {}
+        self._weights: dict[str, CachedWeights] = {}
 
-    def get(self, key: str, load: Callable[[], Arrays]) -> Held:
-        held = self._held[key] = self._held.pop(key) if key in self._held else Held(load())
-        return held
+    def get(self, key: str, load: Callable[[], Arrays]) -> CachedWeights:
+        weights = self._weights[key] = (
+            self._weights.pop(key) if key in self._weights else CachedWeights(load())
+        )
+        return weights
 
     def trim(self) -> None:
         """Drops those that were used longest ago, but never the last."""
-        total = sum(held.cost() for held in self._held.values())
-        while total > self._budget and len(self._held) > 1:
-            total -= self._held.pop(next(iter(self._held))).cost()
+        total = sum(weights.cost() for weights in self._weights.values())
+        while total > self._budget and len(self._weights) > 1:
+            total -= self._weights.pop(next(iter(self._weights))).cost()
 
     def keep_only(self, keys: Collection[str]) -> None:
-        for key in [key for key in self._held if key not in keys]:
-            del self._held[key]
+        for key in [key for key in self._weights if key not in keys]:
+            del self._weights[key]

@@ -23,7 +23,7 @@ from .settings import Settings
 _RELOAD_SHARE = 0.1  # Of the time, at most, while something writes without pause.
 
 
-class Entry(NamedTuple):
+class LoadedDevice(NamedTuple):
     """A device with a selector of its own, which is loaded aside and then swapped in whole."""
 
     device: Device
@@ -38,7 +38,7 @@ class Entry(NamedTuple):
         return self.model is not None and self.model.device.name == self.device.name
 
 
-class Catalog:
+class DeviceSelectors:
     """With `only_here`, it loads the default device, and this machine's others once asked."""
 
     def __init__(
@@ -50,7 +50,7 @@ class Catalog:
         self._settings, self._only_here, self._changed = settings, only_here, changed
         self.default = registry.backend(settings.device).device()
         self._frozen = frozen_by_environment()
-        self.entries: dict[str, Entry] = {}
+        self.loaded: dict[str, LoadedDevice] = {}
         self.up: bool | None = None
         self._here = {self.default.name: self.default}
         self._store: Store | None = None
@@ -65,18 +65,18 @@ class Catalog:
     def database(self) -> Database:
         return self.store().database
 
-    def entry(self, name: str | None) -> Entry:
+    def find(self, name: str | None) -> LoadedDevice:
         """`name` is a device's, or a back end's for this machine's device of that kind."""
         name = self.default.name if name is None else name
-        if name not in self.entries and name.lower() in registry.BACKENDS:
+        if name not in self.loaded and name.lower() in registry.BACKENDS:
             device = registry.backend(name.lower()).device()
             name = device.name
-            if name not in self.entries:  # The next poll brings in what is stored of it.
+            if name not in self.loaded:  # The next poll brings in what is stored of it.
                 self._here = self._here | {name: device}
-                self.entries = {name: self._without_database(device)} | self.entries
-        if name not in self.entries:
+                self.loaded = {name: self._without_database(device)} | self.loaded
+        if name not in self.loaded:
             raise DeviceError(f"there is no device named {name!r:.100}: /v1/devices lists them")
-        return self.entries[name]
+        return self.loaded[name]
 
     def pause_s(self) -> float:
         return max(self._settings.poll_s, self._reload_s / _RELOAD_SHARE)
@@ -90,8 +90,8 @@ class Catalog:
                 if self.up is not False:
                     event("database down", logging.WARNING, cause=str(error))
                 self.up, self._store = False, None
-                missing = (d for d in self._devices(_offline()) if d.name not in self.entries)
-                self.entries = {d.name: self._without_database(d) for d in missing} | self.entries
+                missing = (d for d in self._devices(_offline()) if d.name not in self.loaded)
+                self.loaded = {d.name: self._without_database(d) for d in missing} | self.loaded
                 return False
             if self.up is False:
                 event("database up")
@@ -111,10 +111,10 @@ class Catalog:
 
         def mark(name: str) -> object:
             """A device without a model borrows another's, so any model may change its answers."""
-            own = name in self.entries and self.entries[name].has_own_model
+            own = name in self.loaded and self.loaded[name].has_own_model
             return changes.get(name), None if own else models
 
-        watched = {*self._here, *self.entries, *(() if self._only_here else changes)}
+        watched = {*self._here, *self.loaded, *(() if self._only_here else changes)}
         self._reload_s, start = 0.0, time.monotonic()
         if all(self._seen.get(name) == mark(name) for name in watched):
             return
@@ -129,7 +129,7 @@ class Catalog:
     def _load(self, device: Device) -> None:
         # Workers remember answers themselves. Cached choices would also refer back to their
         # selector, and keep a replaced one in memory until a full collection.
-        entry = Entry(device, Selector(cached=self._only_here))
+        entry = LoadedDevice(device, Selector(cached=self._only_here))
         entry.selector.use_frozen(self._frozen)
         try:
             entry.selector.reload(device)
@@ -137,17 +137,17 @@ class Catalog:
             raise
         except DataError as error:  # One device's damaged rows must not hold up the others.
             event("device not loaded", logging.WARNING, device=device.name, cause=str(error))
-            entry = self.entries.get(device.name) or self._without_database(device)
-        self.entries = self.entries | {device.name: entry}
+            entry = self.loaded.get(device.name) or self._without_database(device)
+        self.loaded = self.loaded | {device.name: entry}
         self._changed()
         if not self._only_here and self.up is not None:
             event("loaded", device=device.name, model=entry.model and entry.model.device.name)
 
-    def _without_database(self, device: Device) -> Entry:
+    def _without_database(self, device: Device) -> LoadedDevice:
         selector = _offline()
         selector.use_frozen(self._frozen)
         selector.model(device)
-        return Entry(device, selector)
+        return LoadedDevice(device, selector)
 
 
 def _offline() -> Selector:
