@@ -17,7 +17,7 @@ import onnxruntime
 import torch
 from onnx import helper, numpy_helper
 
-from kernelpick.kernels.problems import Conv2d
+from kernelpick.kernels.operations import Conv2d
 
 sys.modules["openvino_telemetry"] = None  # OpenVINO then uses its silent stub.
 import openvino  # noqa: E402

@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from . import reference, registry
+from . import registry
+from .activations import activate
 from .backend import Backend
 from .constraints import DEFAULT
 from .cpu import _native
@@ -14,7 +15,8 @@ from .dtypes import narrow, widen
 from .errors import OperandError
 from .fields import Fields
 from .kernel import Array, Constants, Kernel, Runner
-from .problems import OPS, Conv2d, Problem
+from .operations import OPERATIONS, Conv2d
+from .problems import Problem
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -46,7 +48,7 @@ def register_kernel(
             "name", name, "name must be lower-case letters, digits and _, joined by dots"
         )
     fields = {
-        "op": _READER.one_of("op", op, OPS),
+        "op": _READER.one_of("op", op, OPERATIONS),
         "backend": _READER.one_of("backend", backend, registry.BACKENDS),
         "version": _READER.size("version", version, 1),
         "exact": _READER.flag("exact", exact),
@@ -129,5 +131,5 @@ def _activate(backend: Backend, result: Array, activation: str, dtype: str) -> N
     if backend.name == "cpu" and dtype != "float16":
         _native.activate(ACTIVATION_CODES[activation], DTYPE_CODES[dtype], result, result.size)
     else:
-        values = reference._ACTIVATIONS[activation](widen(backend.download(result)))
+        values = activate(widen(backend.download(result)), activation)
         backend.copy(result, backend.upload(narrow(values, dtype)))

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from . import dtypes
 from .devices import Device
-from .problems import Conv2d, Matmul
+from .problems import Problem
 
 # The order is the native code's numbering.
 ACTIVATIONS = ("relu", "relu6", "silu", "gelu", "hardswish")
@@ -25,7 +25,7 @@ Array = Any
 # b is None when the plan holds it. A runner may be called from many threads at once.
 Runner = Callable[[Array, Array, Array], Array]
 
-P = TypeVar("P", Conv2d, Matmul)
+P = TypeVar("P", bound=Problem)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from .dtypes import ITEMSIZE, STORAGE
 from .errors import OperandError
 from .fields import Fields
 from .kernel import ACTIVATIONS, Array, Constants, Kernel, Runner
-from .problems import Conv2d, Matmul, Problem, Shape
+from .operations import Conv2d, Matmul
+from .problems import Problem, Shape
 from .strides import dense_strides, has_strides, is_blas_ready
 
 Shared = MutableMapping[Hashable, Any] | None

@@ -38,7 +38,7 @@ def backend_of(operand: object) -> Backend:
 
 def kernels_of(backend_name: str) -> list[Kernel[Any]]:
     """The back end's own kernels, and then users'."""
-    _load_entry_points()
+    load_entry_points()
     added = [kernel for kernel in _added.values() if kernel.backend == backend_name]
     return [*backend(backend_name).kernels(), *added]
 
@@ -56,7 +56,7 @@ def register(kernel: Kernel[Any]) -> None:
         observer()
 
 
-def _load_entry_points() -> None:
+def load_entry_points() -> None:
     """Importing an entry point's module registers its kernels."""
     for entry in _pending_entry_points():
         try:

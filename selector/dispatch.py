@@ -14,7 +14,7 @@ from ..kernels.constraints import DEFAULT, Constraints
 from ..kernels.devices import Device
 from ..kernels.errors import DataError, DeviceError
 from ..kernels.fields import Fields
-from ..kernels.problems import Conv2d, Matmul, Problem
+from ..kernels.problems import Problem
 from .choice import Choice
 from .chooser import Chooser
 from .eligibility import Request
@@ -72,7 +72,7 @@ class Selector:
         explain: bool = False,
     ) -> Choice:
         """`one_shot` adds the cost of preparing weights; `vendor=False` keeps to our kernels."""
-        if not isinstance(problem, (Conv2d, Matmul)):
+        if not isinstance(problem, Problem):
             _READER.reject("problem", problem, "problem must be a Conv2d or a Matmul")
         chooser = (device is None and self._choosers.get(None)) or self._chooser(device)
         request, key = _PLAIN, problem

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from ..kernels import registry
 from ..kernels.constraints import DEFAULT, Constraints
 from ..kernels.dtypes import DEFAULT_MAX_ERROR
-from ..kernels.problems import OPS, Problem
+from ..kernels.operations import OPERATIONS
+from ..kernels.problems import Problem
 from .state import State, is_here
 from .store.records import Timing
 
@@ -37,7 +38,7 @@ class Eligibility:
     def __init__(self, state: State) -> None:
         self._device = device = state.device
         self.kernels = {
-            op: registry.kernels(device.backend, op) if device.backend else {} for op in OPS
+            op: registry.kernels(device.backend, op) if device.backend else {} for op in OPERATIONS
         }
         """Empty for a device that is known only from its timings."""
         self._denied = [r.kernel for r in state.rules if r.action == "deny" and r.problem is None]

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..kernels.dtypes import ITEMSIZE
-from ..kernels.problems import Conv2d, Problem
+from ..kernels.operations import Conv2d
+from ..kernels.problems import Problem
 from . import _forest
 
 _PRODUCT = """rows columns depth count flops bytes intensity itemsize bfloat16

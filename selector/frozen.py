@@ -9,7 +9,8 @@ from pathlib import Path
 from ..kernels import registry
 from ..kernels.devices import Device
 from ..kernels.errors import DataError
-from ..kernels.problems import Problem, problem_from_dict
+from ..kernels.operations import problem_from_dict
+from ..kernels.problems import Problem
 from .state import warn
 from .store.collector import check_name
 from .store.records import current_version

@@ -15,7 +15,8 @@ from typing import Any
 from ..kernels import registry
 from ..kernels.devices import Device
 from ..kernels.errors import DataError, DeviceError
-from ..kernels.problems import Problem, problem_from_dict
+from ..kernels.operations import problem_from_dict
+from ..kernels.problems import Problem
 from . import _forest
 from .features import NAMES
 from .store.collector import check_name

@@ -10,7 +10,7 @@ import msgspec
 
 from ..kernels.constraints import DEFAULT, Constraints
 from ..kernels.errors import KernelpickError
-from ..kernels.problems import problem_from_dict
+from ..kernels.operations import problem_from_dict
 from . import metrics
 from .demand import Answer, Tally
 from .device_selectors import DeviceSelectors

@@ -15,7 +15,8 @@ from ..kernels.devices import Device
 from ..kernels.dtypes import ITEMSIZE
 from ..kernels.errors import KernelpickError, NoKernelError
 from ..kernels.kernel import Kernel
-from ..kernels.problems import Conv2d, Problem
+from ..kernels.operations import Conv2d
+from ..kernels.problems import Problem
 from ..selector.choice import Choice
 from ..selector.profiling.profiler import profile
 from ..selector.profiling.worker import KernelFailure, Worker

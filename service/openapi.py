@@ -8,7 +8,8 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 
 from ..kernels.dtypes import STORAGE
-from ..kernels.problems import LAYOUTS, OPS
+from ..kernels.operations import OPERATIONS
+from ..kernels.problems import LAYOUTS
 from ..selector.choice import Choice
 from . import messages
 from .jobs.tensors import DTYPES
@@ -57,7 +58,7 @@ def _problem(op: str) -> Schema:
     }
     fields = {
         field.name: special.get(field.name, _typed("boolean") if field.type is bool else _SIZE)
-        for field in dataclasses.fields(OPS[op])
+        for field in dataclasses.fields(OPERATIONS[op].problem_class)
     }
     required = ["op", *(("input", "weight") if op == "conv2d" else ("m", "n", "k"))]
     closed = {"required": required, "additionalProperties": False}
@@ -67,7 +68,7 @@ def _problem(op: str) -> Schema:
 def _components() -> Schema:
     _, schemas = msgspec.json.schema_components([*_BODIES, Choice], ref_template=_REFERENCE)
     text, time = _typed("string"), _typed("number", "null")
-    schemas["Problem"] = {"oneOf": [_problem(op) for op in OPS]}
+    schemas["Problem"] = {"oneOf": [_problem(op) for op in OPERATIONS]}
     schemas["SelectRequest"]["properties"]["problem"] = _named("Problem")
     schemas["BatchRequest"]["properties"]["problems"] = _array(_named("Problem"))
     schemas["Input"]["properties"] |= {"data": _typed("array"), "datatype": {"enum": list(DTYPES)}}

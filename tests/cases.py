@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from kernelpick.kernels import dtypes, reference, registry
+from kernelpick.kernels import dtypes, registry
+from kernelpick.kernels.operations import Conv2d, Matmul
+from kernelpick.kernels.operations.conv2d.reference import conv2d_reference
+from kernelpick.kernels.operations.matmul.reference import matmul_reference
 from kernelpick.kernels.plans import make_plan
-from kernelpick.kernels.problems import Conv2d, Matmul
 from kernelpick.kernels.strides import dense_strides, has_strides
 
 # The first six have each broken another library.
@@ -119,13 +121,13 @@ def check(kernel, problem, device, bias=True, activation=None, residual=False, s
         x = random_array(rng, problem.input, dtype, layout)
         weight = random_array(rng, problem.weight, dtype)
         added = random_array(rng, problem.output, dtype, layout) if residual else None
-        expected = reference.conv2d(problem, x, weight, offsets, activation, added)
+        expected = conv2d_reference(problem, x, weight, offsets, activation, added)
         plan = make_plan(kernel, problem, device, upload(weight), upload(offsets), activation)
         plan(upload(x), out, residual=upload(added))
     else:
         a = random_matrices(rng, problem.batch, problem.m, problem.k, dtype, problem.trans_a)
         b = random_matrices(rng, problem.batch, problem.k, problem.n, dtype, problem.trans_b)
-        expected = reference.matmul(a, b, offsets, activation)
+        expected = matmul_reference(a, b, offsets, activation)
         weight, right = (upload(b), None) if problem.constant_b else (None, upload(b))
         plan = make_plan(kernel, problem, device, weight, upload(offsets), activation)
         plan(upload(a), right, out)

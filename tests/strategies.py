@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 
 from kernelpick.kernels import dtypes
-from kernelpick.kernels.problems import Conv2d, Matmul
+from kernelpick.kernels.operations import Conv2d, Matmul
 
 
 @st.composite

@@ -8,7 +8,7 @@ from hypothesis import given
 from strategies import convolutions, products
 
 import kernelpick as kp
-from kernelpick.kernels.problems import problem_from_dict
+from kernelpick.kernels.operations import problem_from_dict
 
 SIZES = {"input": (1, 4, 9, 9), "weight": (6, 4, 3, 3)}
 

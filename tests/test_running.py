@@ -18,7 +18,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import kernelpick as kp
-from kernelpick.kernels import reference, registry
+from kernelpick.kernels import registry
+from kernelpick.kernels.operations.conv2d.reference import conv2d_reference
+from kernelpick.kernels.operations.matmul.reference import matmul_reference
 from kernelpick.kernels.plans import make_plan
 
 HOST = registry.backend("cpu").device()
@@ -81,7 +83,7 @@ def test_convolution_of_views(view, groups):
     problem = kp.Conv2d(x.shape, weight.shape, groups=groups)
     for kernel in kp.candidates(problem):
         y = kp.conv2d(x, weight, bias, groups=groups, kernel=kernel)
-        close(y, reference.conv2d(problem, x, weight, bias))
+        close(y, conv2d_reference(problem, x, weight, bias))
 
 
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
@@ -93,8 +95,8 @@ def test_product_of_views(view, sizes):
         b = view(normal(37, n, k)).mT if trans_b else view(normal(37, k, n))
         problem = kp.Matmul(m, n, k, 37, trans_a, trans_b)
         for kernel in kp.candidates(problem):
-            close(kp.plan(problem, kernel=kernel)(a, b), reference.matmul(a, b))
-        close(kp.matmul(a, b), reference.matmul(a, b))
+            close(kp.plan(problem, kernel=kernel)(a, b), matmul_reference(a, b))
+        close(kp.matmul(a, b), matmul_reference(a, b))
 
 
 @settings(max_examples=150)
@@ -125,12 +127,12 @@ def test_empty_operands():
 def test_out_may_overlap_an_input():
     for kernel in kp.candidates(kp.Matmul(24, 24, 24)):
         a = normal(24, 24)
-        expected = reference.matmul(a, a)
+        expected = matmul_reference(a, a)
         close(kp.matmul(a, a, out=a, kernel=kernel), expected)
     problem, weight = kp.Conv2d((1, 8, 9, 9), (8, 8, 3, 3), padding=1), normal(8, 8, 3, 3)
     for kernel in kp.candidates(problem):
         x = normal(1, 8, 9, 9)
-        expected = reference.conv2d(problem, x, weight)
+        expected = conv2d_reference(problem, x, weight)
         close(kp.conv2d(x, weight, padding=1, kernel=kernel, out=x), expected)
 
 
@@ -140,7 +142,7 @@ def test_exact_keeps_an_intruder_to_its_windows(intruder, groups):
     x, weight = np.zeros((16, 16, 8, 8), np.float32), normal(16, 16 // groups, 3, 3)
     x[3, 5, 4, 2] = intruder
     problem = kp.Conv2d(x.shape, weight.shape, padding=1, groups=groups)
-    expected = reference.conv2d(problem, x, weight)
+    expected = conv2d_reference(problem, x, weight)
     for kernel in [None, *kp.candidates(problem, exact=True)]:
         y = kp.conv2d(x, weight, padding=1, groups=groups, kernel=kernel, exact=True)
         np.testing.assert_allclose(y, expected, rtol=1e-6)
@@ -158,7 +160,7 @@ def test_exact_keeps_a_nan_to_its_row_and_column(size):
 def test_half_types_stay_inside_their_budget(dtype, budget):
     x, weight = normal(1, 3, 16, 16, dtype=dtype), normal(8, 3, 3, 3, dtype=dtype)
     problem = kp.Conv2d(x.shape, weight.shape, padding=1, dtype=x.dtype)
-    expected = reference.conv2d(problem, x.astype(float), weight.astype(float))
+    expected = conv2d_reference(problem, x.astype(float), weight.astype(float))
     for kernel in kp.candidates(problem):
         y = kp.conv2d(x, weight, padding=1, kernel=kernel)
         assert y.dtype == dtype
@@ -181,7 +183,7 @@ def test_odd_sizes_of_small_integers_are_exact():
 
 def test_a_batch_of_65536():
     a = normal(65536, 8, 8)
-    expected = reference.matmul(a, a)
+    expected = matmul_reference(a, a)
     for kernel in kp.candidates(kp.Matmul(8, 8, 8, 65536), exact=True):
         np.testing.assert_array_less(abs(kp.matmul(a, a, kernel=kernel) - expected), 1e-4)
 
@@ -216,7 +218,7 @@ def test_torch_tensors_come_out_as_they_went_in(dtype, order):
 
 def _multiply_large():
     a = normal(300, 300)
-    close(kp.matmul(a, a, kernel="cpu.gemm.packed"), reference.matmul(a, a))
+    close(kp.matmul(a, a, kernel="cpu.gemm.packed"), matmul_reference(a, a))
 
 
 def test_a_forked_child_runs_kernels():
@@ -231,7 +233,7 @@ def test_a_forked_child_runs_kernels():
 def test_ten_threads_share_a_plan():
     problem, weight = kp.Conv2d((1, 24, 20, 20), (24, 24, 3, 3)), normal(24, 24, 3, 3)
     inputs = normal(10, *problem.input)
-    expected = [reference.conv2d(problem, x, weight) for x in inputs]
+    expected = [conv2d_reference(problem, x, weight) for x in inputs]
     with concurrent.futures.ThreadPoolExecutor(10) as pool:
         for kernel in kp.candidates(problem):
             results = pool.map(kp.plan(problem, weight, kernel=kernel), inputs)
@@ -262,11 +264,11 @@ def test_plans_for_other_sizes_share_their_weights(name):
     if kernel.op == "conv2d":
         large = dataclasses.replace(small, input=(3, small.input[1], 29, 41), layout="nhwc")
         weight, x = normal(*small.weight), normal(*large.input)
-        expected = reference.conv2d(large, x, weight)
+        expected = conv2d_reference(large, x, weight)
     else:
         large = dataclasses.replace(small, batch=small.batch + 3)
         weight, x = normal(small.k, small.n), normal(large.batch, large.m, large.k)
-        expected = reference.matmul(x, weight)
+        expected = matmul_reference(x, weight)
     first = make_plan(kernel, small, HOST, weight, shared=shared)
     device = dataclasses.replace(HOST, threads=3)
     second = make_plan(kernel, large, device, weight, shared=shared)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ..kernels.problems import Conv2d, Matmul, PairLike, Problem
+from ..kernels.operations import Conv2d, Matmul
+from ..kernels.problems import PairLike, Problem
 
 
 class Trace:

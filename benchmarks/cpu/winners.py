@@ -12,7 +12,8 @@ import matplotlib.pyplot as plt
 
 from kernelpick.kernels import registry
 from kernelpick.kernels.constraints import DEFAULT
-from kernelpick.kernels.problems import Conv2d, Problem
+from kernelpick.kernels.operations import Conv2d
+from kernelpick.kernels.problems import Problem
 from kernelpick.selector.store.files import read_timing_files
 from kernelpick.selector.store.records import times_of
 

@@ -7,7 +7,7 @@ from gpu_suite import IM2WIN, SMALL, SQUARE, STRASSEN, Job
 from timing import print_header, print_row, report_target
 
 from kernelpick.kernels.constraints import DEFAULT
-from kernelpick.kernels.problems import Conv2d
+from kernelpick.kernels.operations import Conv2d
 from kernelpick.selector.store.records import times_of
 
 _TARGETS = {

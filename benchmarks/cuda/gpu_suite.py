@@ -5,7 +5,8 @@ import random
 from typing import NamedTuple
 
 from kernelpick.kernels.devices import Device
-from kernelpick.kernels.problems import LAYOUTS, Conv2d, Matmul, Problem
+from kernelpick.kernels.operations import Conv2d, Matmul
+from kernelpick.kernels.problems import LAYOUTS, Problem
 from kernelpick.training_data.networks import NETWORKS, im2win_layers
 
 SMALL, SQUARE, STRASSEN = "small batches", "square products", "Strassen"

@@ -18,7 +18,7 @@ from harness import Postgres, print_header, print_row
 
 from kernelpick.kernels import registry
 from kernelpick.kernels.devices import Device
-from kernelpick.kernels.problems import Matmul
+from kernelpick.kernels.operations import Matmul
 from kernelpick.selector.model import Model
 from kernelpick.selector.profiling.profiler import Progress, profile
 from kernelpick.selector.state import own_model

@@ -2,7 +2,7 @@
 
 from ..devices import Device
 from ..dtypes import sum_error
-from ..problems import Matmul
+from ..operations import Matmul
 from .gemm import Packed, blocked_cycles, blocked_scratch
 from .machine import Machine, ceil_div
 from .native_kernel import NativeMatmul

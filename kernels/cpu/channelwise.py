@@ -4,7 +4,7 @@ import math
 
 from ..devices import Device
 from ..dtypes import sum_error
-from ..problems import Conv2d
+from ..operations import Conv2d
 from .machine import Machine, ceil_div, round_up
 from .native_kernel import NativeConv
 

@@ -2,7 +2,7 @@
 
 from ..devices import Device
 from ..dtypes import UNIT_ROUNDOFF, sum_error
-from ..problems import Conv2d
+from ..operations import Conv2d
 from .machine import Machine
 from .native_kernel import NativeConv
 

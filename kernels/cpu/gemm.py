@@ -1,6 +1,6 @@
 """The packed GEMM."""
 
-from ..problems import Matmul
+from ..operations import Matmul
 from .machine import MR, Machine, ceil_div
 from .native_kernel import NativeMatmul
 

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 from ..devices import Device
 from ..dtypes import STORAGE, accumulator, sum_error
 from ..kernel import ACTIVATIONS, Constants, Kernel, P
-from ..problems import Conv2d, Matmul
+from ..operations import Conv2d, Matmul
 from . import _native
 from .machine import Machine, ceil_div
 

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from ..devices import Device
-from ..problems import Matmul
+from ..operations import Matmul
 from .gemm import KC_BYTES, MC
 from .machine import MR, Machine, ceil_div, round_up
 from .native_kernel import NativeMatmul, sliced_error

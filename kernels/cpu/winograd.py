@@ -3,7 +3,7 @@
 import math
 
 from ..devices import Device
-from ..problems import Conv2d
+from ..operations import Conv2d
 from ..winograd import Transform, transform
 from .machine import MR, Machine, ceil_div, round_up
 from .native_kernel import NativeConv, sliced_error

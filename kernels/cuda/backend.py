@@ -15,7 +15,8 @@ from ..devices import Device
 from ..dtypes import NAMES, STORAGE
 from ..errors import DeviceError
 from ..kernel import Constants, Kernel
-from ..problems import Conv2d, Problem, Shape
+from ..operations import Conv2d
+from ..problems import Problem, Shape
 from . import arrays, driver, elementwise, gpus, interop, programs
 from .arrays import GpuArray
 from .base import CudaKernel

@@ -8,7 +8,7 @@ from ..devices import Device
 from ..dtypes import ITEMSIZE
 from ..errors import OperandError
 from ..kernel import Array, Constants, Kernel, P, Runner
-from ..problems import Matmul
+from ..operations import Matmul
 from . import costs, driver
 from .arrays import GpuArray
 from .elementwise import Epilogue, dense_copy, epilogue_of

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ..devices import Device
 from ..dtypes import ITEMSIZE, accumulator
-from ..problems import Matmul
+from ..operations import Matmul
 from . import costs
 from .arrays import GpuArray
 from .base import MatmulKernel, Multiply, exceeds

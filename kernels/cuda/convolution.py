@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..devices import Device
 from ..dtypes import ITEMSIZE
 from ..kernel import Constants, Runner
-from ..problems import Conv2d
+from ..operations import Conv2d
 from . import costs
 from .arrays import GpuArray, empty
 from .base import CudaKernel

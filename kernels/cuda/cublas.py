@@ -15,7 +15,7 @@ import numpy as np
 from ..devices import Device
 from ..dtypes import ITEMSIZE, UNIT_ROUNDOFF, accumulator
 from ..errors import DeviceError
-from ..problems import Matmul
+from ..operations import Matmul
 from . import costs, driver, gpus
 from .arrays import GpuArray, empty
 from .base import MatmulKernel, Multiply

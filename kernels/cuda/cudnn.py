@@ -12,7 +12,7 @@ from typing import Any
 
 from ..devices import Device
 from ..errors import DeviceError
-from ..problems import Conv2d
+from ..operations import Conv2d
 from ..strides import dense_strides
 from . import costs, driver
 from .arrays import GpuArray

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..devices import Device
 from ..dtypes import accumulator
-from ..problems import Conv2d
+from ..operations import Conv2d
 from . import costs
 from .arrays import GpuArray, quad
 from .convolution import ConvKernel, Convolve, is_planar

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..devices import Device
 from ..dtypes import UNIT_ROUNDOFF, accumulator, sum_error
-from ..problems import Conv2d
+from ..operations import Conv2d
 from . import costs
 from .arrays import GpuArray
 from .convolution import ConvKernel, Convolve, is_planar

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..devices import Device
 from ..dtypes import accumulator, sum_error
-from ..problems import Matmul
+from ..operations import Matmul
 from . import costs
 from .arrays import GpuArray, chunk
 from .base import MatmulKernel, Multiply, exceeds

@@ -1,7 +1,7 @@
 """Tiled matrix products: many blocks to a matrix, with the depth whole or split."""
 
 from ..devices import Device
-from ..problems import Matmul
+from ..operations import Matmul
 from . import tiling
 from .arrays import chunk
 from .base import MatmulKernel, Multiply

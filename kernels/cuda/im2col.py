@@ -2,7 +2,7 @@
 
 from ..devices import Device
 from ..dtypes import ITEMSIZE
-from ..problems import Conv2d
+from ..operations import Conv2d
 from . import costs, cublas
 from .arrays import GpuArray
 from .convolution import MAX_ELEMENTS, ConvKernel, Convolve, images_per_pass, in_passes, is_planar

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..devices import Device
 from ..dtypes import ITEMSIZE, accumulator
-from ..problems import Conv2d
+from ..operations import Conv2d
 from . import costs, tiling
 from .arrays import GpuArray
 from .convolution import ConvKernel, Convolve, in_passes, is_planar

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from ..devices import Device
-from ..problems import Conv2d
+from ..operations import Conv2d
 from . import tiling
 from .arrays import GpuArray
 from .convolution import ConvKernel, Convolve, is_planar

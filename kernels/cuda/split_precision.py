@@ -7,7 +7,7 @@ import functools
 from typing import NamedTuple
 
 from ..devices import Device
-from ..problems import Matmul
+from ..operations import Matmul
 from . import costs, cublas
 from .arrays import GpuArray, chunk, empty
 from .base import MatmulKernel, Multiply

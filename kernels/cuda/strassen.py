@@ -11,7 +11,7 @@ from typing import Annotated, NamedTuple
 
 from ..devices import Device
 from ..dtypes import ITEMSIZE, sum_error
-from ..problems import Matmul
+from ..operations import Matmul
 from . import costs, cublas
 from .arrays import GpuArray, chunk, empty
 from .base import MatmulKernel, Multiply

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..devices import Device
 from ..dtypes import ITEMSIZE, accumulator
-from ..problems import Matmul
+from ..operations import Matmul
 from . import costs
 from .arrays import GpuArray, chunk, empty, quad
 from .base import exceeds

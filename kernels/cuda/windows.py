@@ -4,7 +4,8 @@ import functools
 import math
 from typing import NamedTuple
 
-from ..problems import Conv2d, Pair
+from ..operations import Conv2d
+from ..problems import Pair
 from .arrays import GpuArray, chunk, empty, zeros
 from .costs import ceil_div, round_up
 from .elementwise import Epilogue, copy

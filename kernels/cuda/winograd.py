@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..devices import Device
 from ..dtypes import ITEMSIZE, UNIT_ROUNDOFF
-from ..problems import Conv2d
+from ..operations import Conv2d
 from ..winograd import header, transform
 from . import costs, cublas, tiling
 from .arrays import GpuArray, chunk, empty

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels import reference
 from ...kernels.dtypes import narrow, sum_error, widen
-from ...kernels.problems import Conv2d, Problem, Shape
+from ...kernels.operations import Conv2d
+from ...kernels.operations.conv2d.reference import conv2d_reference
+from ...kernels.operations.matmul.reference import matmul_reference
+from ...kernels.problems import Problem, Shape
 
 Values = NDArray[Any]
 
@@ -60,11 +62,11 @@ class Trial:
         self.operands = [a] if problem.constant_b else [a, b]
         self.weight = b if problem.constant_b else None
         self._signs = _signs(n, min(n, _PROJECTIONS))
-        self._expected = reference.matmul(a, widen(b) @ self._signs)
+        self._expected = matmul_reference(a, widen(b) @ self._signs)
 
     def _project_conv(self, problem: Conv2d, weight: Values, bias: Values) -> Values:
         if problem.max_pool:  # Not linear, so there is no short cut.
-            return reference.conv2d(problem, self.operands[0], weight, bias)
+            return conv2d_reference(problem, self.operands[0], weight, bias)
         groups, width = problem.groups, problem.weight[0] // problem.groups
         self._signs = _signs(width, min(width, _PROJECTIONS))
         filters, offsets = (
@@ -72,7 +74,7 @@ class Trial:
             for array in (weight, bias)
         )
         fewer = dataclasses.replace(problem, weight=filters.shape)
-        return reference.conv2d(fewer, self.operands[0], filters, offsets)
+        return conv2d_reference(fewer, self.operands[0], filters, offsets)
 
     def nan(self) -> Values:
         """To fill a result with beforehand, so that an element that a kernel leaves out shows."""

@@ -8,7 +8,7 @@ from importlib import resources
 import numpy as np
 
 from ...kernels import registry
-from ...kernels.problems import problem_from_dict
+from ...kernels.operations import problem_from_dict
 from ..figures import card_rows, shown
 from ..model import Model
 from ..training.dataset import Array, Dataset

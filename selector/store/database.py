@@ -11,7 +11,8 @@ import sqlalchemy as sa
 
 from ...kernels.devices import Device
 from ...kernels.errors import DataError
-from ...kernels.problems import Problem, problem_from_dict
+from ...kernels.operations import problem_from_dict
+from ...kernels.problems import Problem
 from . import schema
 from .engine import Database
 from .location import default_location

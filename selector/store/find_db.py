@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...kernels.errors import DataError, ProblemError
-from ...kernels.problems import Conv2d
+from ...kernels.operations import Conv2d
 from ..tables import read_lines
 from .collector import Collector
 from .records import Timing

@@ -1,7 +1,8 @@
 """A problem as columns of a CSV table, in timings and workloads alike."""
 
 from ...kernels.errors import ProblemError
-from ...kernels.problems import Conv2d, Matmul, Problem
+from ...kernels.operations import Conv2d, Matmul
+from ...kernels.problems import Problem
 from ..tables import Table
 
 _CONV = "n c h w k r s stride_h stride_w pad_h pad_w dilation_h dilation_w groups"

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from ...kernels import registry
 from ...kernels.constraints import DEFAULT
 from ...kernels.devices import Device
-from ...kernels.problems import OPS, Conv2d, Problem
+from ...kernels.operations import OPERATIONS, Conv2d
+from ...kernels.problems import Problem
 from ..features import NAMES, feature_matrix
 from ..profiling.measure import HOPELESS
 from ..store.records import Timing, Timings
@@ -123,7 +124,7 @@ def describe(
 def datasets(timings: Timings) -> dict[str, Dataset]:
     """By op, of the timings that still hold."""
     timings, found = timings.current(), {}
-    for op in OPS:
+    for op in OPERATIONS:
         rows = {problem: rows for problem, rows in timings.rows.items() if problem.op == op}
         if kernels := _kernels(timings.device, op, rows):
             groups = [timings.networks.get(problem) or layer_of(problem) for problem in rows]

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from ...kernels import registry
 from ...kernels.errors import ProblemError
-from ...kernels.problems import LAYOUTS, Conv2d, Matmul, Problem
+from ...kernels.operations import Conv2d, Matmul
+from ...kernels.problems import LAYOUTS, Problem
 from ..workloads.sampler import free_product, scaled, suite
 from .dataset import Shapes, describe, layer_of
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ...kernels.problems import OPS, Problem
+from ...kernels.operations import OPERATIONS
+from ...kernels.problems import Problem
 from ..store.database import Store
 from .dataset import datasets, describe, layer_of
 from .learner import MAX_CANDIDATES, most_informative, representatives
@@ -26,7 +27,7 @@ def suggest(store: Store, device: str, calls: Mapping[Problem, int], count: int)
     others = [data for other in other_timings(store, device) for data in datasets(other).values()]
     chosen: list[Problem] = []
     left = len(untimed)
-    for op in OPS:
+    for op in OPERATIONS:
         problems, data = [p for p in untimed if p.op == op], known.get(op)
         share = round((count - len(chosen)) * len(problems) / max(left, 1))
         left -= len(problems)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...kernels.errors import DataError, ProblemError
 from ...kernels.fields import Fields
-from ...kernels.problems import problem_from_dict
+from ...kernels.operations import problem_from_dict
 from ..store.problem_columns import ProblemReader
 from ..tables import Table
 from .operations import dtype_name

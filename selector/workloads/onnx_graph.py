@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...kernels.errors import DataError
-from ...kernels.problems import Conv2d
+from ...kernels.operations import Conv2d
 from .onnx_sizes import Sizes, combinations
 from .operations import ATTENTION, RECURRENT, TRANSPOSED, convolution, product
 from .workload import Entry, Workload

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from ...kernels.problems import Conv2d, Matmul
+from ...kernels.operations import Conv2d, Matmul
 from .workload import Entry
 
 BACKWARD = "backward pass"

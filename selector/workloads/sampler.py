@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from ...kernels.backend import Backend
 from ...kernels.errors import ProblemError
-from ...kernels.problems import Matmul, Problem
+from ...kernels.operations import Matmul
+from ...kernels.problems import Problem
 from ...training_data.networks import NETWORKS, im2win_layers
 
 BATCHES = (1, 2, 8, 32, 128)

@@ -1,6 +1,7 @@
 """Problems and workloads in a few words."""
 
-from ...kernels.problems import Matmul, Problem
+from ...kernels.operations import Matmul
+from ...kernels.problems import Problem
 from .workload import Workload
 
 

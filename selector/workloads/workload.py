@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...kernels.errors import DataError
-from ...kernels.problems import Conv2d, Problem
+from ...kernels.operations import Conv2d
+from ...kernels.problems import Problem
 from ..store.problem_columns import BASIC, EXTRA, problem_cells
 from ..tables import replacing, write_table
 

@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.problems import Conv2d, Matmul, Problem, Shape
+from ...kernels.operations import Conv2d, Matmul
+from ...kernels.problems import Problem, Shape
 from ..messages import Conv2dParameters
 from ..refusals import Refusal
 

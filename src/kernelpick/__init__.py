@@ -14,8 +14,8 @@ from .kernels.errors import (
     OperandError,
     ProblemError,
 )
+from .kernels.operations import Conv2d, Matmul
 from .kernels.plans import Plan
-from .kernels.problems import Conv2d, Matmul
 from .selection import allow, deny, freeze, pin, reload, select, tune, use_frozen
 from .selector.choice import Alternative, Choice
 

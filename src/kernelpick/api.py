@@ -15,8 +15,9 @@ from .kernels.devices import Device
 from .kernels.errors import NoKernelError, OperandError
 from .kernels.fields import Fields
 from .kernels.kernel import Array, Kernel
+from .kernels.operations import Conv2d, Matmul
 from .kernels.plans import Plan, make_plan
-from .kernels.problems import Conv2d, Matmul, PaddingLike, PairLike, Problem, Shape
+from .kernels.problems import PaddingLike, PairLike, Problem, Shape
 from .kernels.strides import dense_strides, has_strides, is_transposed, layout_of
 from .selector.dispatch import default_selector
 
@@ -196,5 +197,5 @@ def _backend_named(device: object) -> Backend:
 
 
 def _check_problem(action: str, problem: object) -> None:
-    if not isinstance(problem, Conv2d | Matmul):
+    if not isinstance(problem, Problem):
         Fields(action).reject("problem", problem, "problem must be a Conv2d or a Matmul")

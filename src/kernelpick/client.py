@@ -19,7 +19,8 @@ from .kernels.errors import (
     ProblemError,
 )
 from .kernels.fields import Fields
-from .kernels.problems import Conv2d, Matmul, Problem, problem_from_dict
+from .kernels.operations import problem_from_dict
+from .kernels.problems import Problem
 from .selector.choice import Choice
 from .selector.dispatch import Selector, default_selector
 from .selector.model import Model
@@ -223,7 +224,7 @@ def _name(device: Device | str | None) -> str | None:
 
 
 def _described(problem: Problem) -> dict[str, Any]:
-    if not isinstance(problem, Conv2d | Matmul):
+    if not isinstance(problem, Problem):
         _READER.reject("problem", problem, "problem must be a Conv2d or a Matmul")
     return problem.to_dict()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from .kernels.constraints import DEFAULT, Constraints
 from .kernels.fields import Fields
-from .kernels.problems import Conv2d, Matmul, Problem
+from .kernels.problems import Problem
 from .selector import rules
 from .selector.choice import Choice
 from .selector.dispatch import DeviceLike, default_selector
@@ -116,6 +116,6 @@ def _checked(action: str, problems: Any) -> list[Problem]:
         )
     listed = list(problems)
     for problem in listed:
-        if not isinstance(problem, Conv2d | Matmul):
+        if not isinstance(problem, Problem):
             Fields(action).reject("problem", problem, "problem must be a Conv2d or a Matmul")
     return listed

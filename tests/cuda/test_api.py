@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import zoo
 
-from kernelpick.kernels import reference
 from kernelpick.kernels.cuda import driver
 from kernelpick.kernels.errors import NoKernelError
-from kernelpick.kernels.problems import Conv2d, Matmul
+from kernelpick.kernels.operations import Conv2d, Matmul
+from kernelpick.kernels.operations.conv2d.reference import conv2d_reference
 
 TILED = "cuda.gemm.simt.64x64"
 
@@ -63,7 +63,7 @@ def test_conv2d_keeps_the_layout_and_sees_new_weights(api):
         filters.set(values)
         y = api.conv2d(x, filters, padding=1, kernel="cuda.implicit_gemm.simt.128x64")
         assert y.strides[1] == 4
-        expected = reference.conv2d(problem, pixels.transpose(0, 3, 1, 2), values)
+        expected = conv2d_reference(problem, pixels.transpose(0, 3, 1, 2), values)
         np.testing.assert_array_equal(y.get(), expected)
 
 

@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 import zoo
 
-from kernelpick.kernels import dtypes, reference
+from kernelpick.kernels import dtypes
 from kernelpick.kernels.constraints import DEFAULT, Constraints
 from kernelpick.kernels.cuda import BACKEND, arrays, driver, programs, tiling
 from kernelpick.kernels.devices import Device
 from kernelpick.kernels.errors import DataError, DeviceError, OperandError
+from kernelpick.kernels.operations import Matmul
+from kernelpick.kernels.operations.matmul.reference import matmul_reference
 from kernelpick.kernels.plans import make_plan
-from kernelpick.kernels.problems import Matmul
 
 TILED = zoo.KERNELS["cuda.gemm.simt.64x64"]
 PROBLEM = Matmul(24, 40, 16)
@@ -263,7 +264,7 @@ def test_split_precision_stays_in_the_default_budget_on_a_long_sum_of_one_sign(f
     a, b = (rng.uniform(1, 2, shape).astype(np.float32) for shape in [(32, 16385), (16385, 32)])
     c = BACKEND.download(make_plan(kernel, problem, gpu)(BACKEND.upload(a), BACKEND.upload(b)))
     assert kernel.error(problem) < dtypes.DEFAULT_MAX_ERROR["float32"]
-    cases.assert_close(c, reference.matmul(a, b), kernel.error(problem), 0)
+    cases.assert_close(c, matmul_reference(a, b), kernel.error(problem), 0)
 
 
 def last_line(code, hardware):
@@ -276,7 +277,7 @@ def last_line(code, hardware):
 
 def test_answering_for_a_described_gpu_imports_neither_cupy_nor_torch(hardware):
     code = """
-from kernelpick.kernels.problems import Conv2d, Matmul
+from kernelpick.kernels.operations import Conv2d, Matmul
 problems = {"matmul": Matmul(64, 64, 64), "conv2d": Conv2d((1, 8, 8, 8), (8, 8, 3, 3))}
 for kernel in BACKEND.kernels():
     question = problems[kernel.op], BACKEND.described()[-1]

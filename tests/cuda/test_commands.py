@@ -8,7 +8,7 @@ import zoo
 
 from kernelpick.kernels.cuda import BACKEND, driver, gpus
 from kernelpick.kernels.errors import DeviceError
-from kernelpick.kernels.problems import Matmul
+from kernelpick.kernels.operations import Matmul
 
 PRODUCT = {"op": "matmul", "m": 8, "n": 8, "k": 8, "batch": 4096}
 

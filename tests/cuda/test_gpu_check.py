@@ -12,7 +12,8 @@ import pytest
 import zoo
 
 from kernelpick.kernels.cuda import BACKEND, elementwise
-from kernelpick.kernels.problems import LAYOUTS, Conv2d, Matmul
+from kernelpick.kernels.operations import Conv2d, Matmul
+from kernelpick.kernels.problems import LAYOUTS
 from kernelpick.selector.store.collector import Collector
 from kernelpick.selector.store.timings_csv import read_timings
 

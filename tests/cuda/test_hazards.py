@@ -10,8 +10,8 @@ import zoo
 from kernelpick.kernels import dtypes
 from kernelpick.kernels.constraints import DEFAULT
 from kernelpick.kernels.cuda import BACKEND, arrays, driver
+from kernelpick.kernels.operations import Matmul
 from kernelpick.kernels.plans import make_plan
-from kernelpick.kernels.problems import Matmul
 
 
 def result_of(plan, *operands):

@@ -16,7 +16,7 @@ from simulator.machine import Fault
 from kernelpick.kernels.cuda import BACKEND, driver, programs, tiling
 from kernelpick.kernels.cuda.arrays import GpuArray
 from kernelpick.kernels.cuda.elementwise import NO_EPILOGUE, Epilogue
-from kernelpick.kernels.problems import Conv2d, Matmul
+from kernelpick.kernels.operations import Conv2d, Matmul
 
 GEMM = ("cuda.gemm.mma.64x64", Matmul(72, 72, 328, 2, dtype="float16"))
 BATCHED = ("cuda.batched.warp", Matmul(9, 10, 12, 9))

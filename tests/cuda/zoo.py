@@ -7,12 +7,15 @@ import cases
 import numpy as np
 import pytest
 
-from kernelpick.kernels import dtypes, reference
+from kernelpick.kernels import dtypes
 from kernelpick.kernels.constraints import ANY_ERROR
 from kernelpick.kernels.cuda import BACKEND, arrays
 from kernelpick.kernels.kernel import ACTIVATIONS
+from kernelpick.kernels.operations import Conv2d, Matmul, problem_from_dict
+from kernelpick.kernels.operations.conv2d.reference import conv2d_reference
+from kernelpick.kernels.operations.matmul.reference import matmul_reference
 from kernelpick.kernels.plans import make_plan
-from kernelpick.kernels.problems import LAYOUTS, Conv2d, Matmul, problem_from_dict
+from kernelpick.kernels.problems import LAYOUTS
 
 TURING, *_, HOPPER = BACKEND.described()
 
@@ -141,8 +144,8 @@ class Call:
 
     def reference(self, first):
         if self.problem.op == "conv2d":
-            return reference.conv2d(self.problem, first, *self.hosts[1:])
-        return reference.matmul(first, *self.hosts[1:])
+            return conv2d_reference(self.problem, first, *self.hosts[1:])
+        return matmul_reference(first, *self.hosts[1:])
 
     def check(self, result, scale=1):
         """`scale` is what the first operand was multiplied by."""

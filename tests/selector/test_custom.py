@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kernelpick as kp
-from kernelpick.kernels import reference
+from kernelpick.kernels.operations.conv2d.reference import conv2d_reference
 from kernelpick.selector.store.records import Timing, Timings
 
 PLUGIN = """
@@ -35,7 +35,7 @@ def test_a_users_convolution_gets_the_epilogue_and_a_snapshot(dtype, layout):
     problem = kp.Conv2d((2, 3, 4, 5), (6, 3, 1, 1), dtype=dtype, layout=layout)
     rng, shapes = np.random.default_rng(0), (problem.input, problem.weight, 6, problem.output)
     x, weight, bias, residual = (rng.normal(size=shape).astype(dtype) for shape in shapes)
-    expected = reference.conv2d(problem, x, weight, bias, "silu", residual)
+    expected = conv2d_reference(problem, x, weight, bias, "silu", residual)
     plan = kp.plan(problem, weight, bias, register_pointwise(), activation="silu")
     weight[...] = bias[...] = 0
     np.testing.assert_allclose(plan(x, residual=residual), expected, atol=20 * np.finfo(dtype).eps)

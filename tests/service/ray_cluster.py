@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ray.cluster_utils import Cluster
 
-from kernelpick.kernels.problems import Matmul
+from kernelpick.kernels.operations import Matmul
 from kernelpick.selector.profiling import cluster as spreading
 from kernelpick.selector.store.database import Store
 from kernelpick.selector.workloads.sampler import Task

@@ -14,7 +14,7 @@ from kernelpick.kernels.errors import (
     NoKernelError,
     ProblemError,
 )
-from kernelpick.kernels.problems import Conv2d, Matmul
+from kernelpick.kernels.operations import Conv2d, Matmul
 from kernelpick.selector.store.database import Store
 from kernelpick.selector.store.records import Rule
 

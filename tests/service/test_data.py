@@ -9,7 +9,7 @@ from servers import eventually, square, timings_csv
 
 from kernelpick.kernels import registry
 from kernelpick.kernels.dtypes import BFLOAT16
-from kernelpick.kernels.problems import Matmul
+from kernelpick.kernels.operations import Matmul
 from kernelpick.selector.model import Model
 from kernelpick.selector.store import demand, weights
 from kernelpick.selector.store.engine import Database

@@ -17,7 +17,7 @@ WRITER = """
 import sys
 from pathlib import Path
 from kernelpick.kernels.devices import Device
-from kernelpick.kernels.problems import Matmul
+from kernelpick.kernels.operations import Matmul
 from kernelpick.selector.store.database import Store
 from kernelpick.selector.store.records import Timing, Timings
 

@@ -8,7 +8,7 @@ import pytest
 from servers import Server, eventually, square, timings_csv
 
 from kernelpick.kernels import registry
-from kernelpick.kernels.problems import Conv2d, Matmul
+from kernelpick.kernels.operations import Conv2d, Matmul
 from kernelpick.selector.choice import Choice
 from kernelpick.selector.profiling.measure import contenders
 from kernelpick.selector.store.database import Store

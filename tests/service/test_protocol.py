@@ -11,8 +11,9 @@ from servers import DATATYPES, output, tensors
 from tritonclient.utils import InferenceServerException
 
 from kernelpick import __version__
-from kernelpick.kernels import reference, registry
-from kernelpick.kernels.problems import Conv2d
+from kernelpick.kernels import registry
+from kernelpick.kernels.operations import Conv2d
+from kernelpick.kernels.operations.conv2d.reference import conv2d_reference
 
 TOLERANCE = {"float32": 1e-4, "float64": 1e-11, "float16": 4e-3, "bfloat16": 3e-2}
 
@@ -31,7 +32,7 @@ def assert_close(y, expected, dtype="float32"):
 def convolved(x, w, bias=None, **geometry):
     x, w = x.astype(float), w.astype(float)
     bias = None if bias is None else bias.astype(float)
-    return reference.conv2d(Conv2d(x.shape, w.shape, dtype="float64", **geometry), x, w, bias)
+    return conv2d_reference(Conv2d(x.shape, w.shape, dtype="float64", **geometry), x, w, bias)
 
 
 def triton_inputs(binary=True, **arrays):

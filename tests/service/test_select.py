@@ -9,7 +9,7 @@ from servers import LAYER, Server
 import kernelpick as kp
 from kernelpick.kernels import registry
 from kernelpick.kernels.constraints import Constraints
-from kernelpick.kernels.problems import problem_from_dict
+from kernelpick.kernels.operations import problem_from_dict
 from kernelpick.selector.choice import Choice
 from kernelpick.selector.dispatch import Selector
 from kernelpick.selector.store.records import Timing, Timings

@@ -5,7 +5,7 @@ import pytest
 
 from kernelpick import api
 from kernelpick.kernels.errors import DataError
-from kernelpick.kernels.problems import Conv2d, Matmul
+from kernelpick.kernels.operations import Conv2d, Matmul
 from kernelpick.selector.workloads.files import read_workload
 from kernelpick.selector.workloads.recording import record
 

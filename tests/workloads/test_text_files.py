@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from kernelpick.cli import command
 from kernelpick.kernels.errors import DataError
-from kernelpick.kernels.problems import Conv2d, Matmul
+from kernelpick.kernels.operations import Conv2d, Matmul
 from kernelpick.selector.workloads.files import read_workload
 from kernelpick.selector.workloads.onednn import BenchdnnReader
 

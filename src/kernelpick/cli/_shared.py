@@ -12,7 +12,8 @@ from rich.text import Text
 
 from ..kernels.devices import Device
 from ..kernels.errors import DataError, DeviceError
-from ..kernels.problems import Problem, problem_from_dict
+from ..kernels.operations import problem_from_dict
+from ..kernels.problems import Problem
 from ..selector.dispatch import Selector
 from ..selector.figures import card_rows
 from .workload import read_workloads

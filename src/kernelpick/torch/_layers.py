@@ -15,8 +15,9 @@ from torch.nn import functional
 from ..kernels import registry
 from ..kernels.constraints import DEFAULT, Constraints
 from ..kernels.errors import DeviceError, NoKernelError, ProblemError
+from ..kernels.operations import Conv2d, Matmul
 from ..kernels.plans import Plan, make_plan
-from ..kernels.problems import Conv2d, Matmul, Problem, Shape
+from ..kernels.problems import Problem, Shape
 from ..kernels.strides import dense_strides
 from . import _choosing
 from ._operations import Operation, Task

@@ -1,29 +1,14 @@
-"""Float64 references, written for clarity."""
-
-import math
-from collections.abc import Callable
-from typing import Any
+"""The convolution in float64, written for clarity."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .dtypes import widen
-from .problems import Conv2d
-
-Values = NDArray[Any]
-
-_erfc = np.vectorize(math.erfc, otypes=[np.float64])
-_ACTIVATIONS: dict[str | None, Callable[[Values], Values]] = {
-    None: lambda v: v,
-    "relu": lambda v: np.maximum(v, 0),
-    "relu6": lambda v: np.clip(v, 0, 6),
-    "silu": lambda v: v * np.exp(-np.logaddexp(0, -v)),
-    "gelu": lambda v: v * _erfc(-v / math.sqrt(2)) / 2,
-    "hardswish": lambda v: v * np.clip(v + 3, 0, 6) / 6,
-}
+from ...activations import activate
+from ...dtypes import widen
+from ...problems import Values
+from .problem import Conv2d
 
 
-def conv2d(
+def conv2d_reference(
     problem: Conv2d,
     x: Values,
     weight: Values,
@@ -52,7 +37,7 @@ def conv2d(
         result += widen(bias)[:, None, None]
     if residual is not None:
         result += widen(residual)
-    result = _ACTIVATIONS[activation](result)
+    result = activate(result, activation)
     return max_pool(result) if problem.max_pool else result
 
 
@@ -61,10 +46,3 @@ def max_pool(y: Values) -> Values:
     whole = y[:, :, : height // 2 * 2, : width // 2 * 2]
     pooled: Values = whole.reshape(n, k, height // 2, 2, width // 2, 2).max(axis=(3, 5))
     return pooled
-
-
-def matmul(
-    a: Values, b: Values, bias: Values | None = None, activation: str | None = None
-) -> Values:
-    c = widen(a) @ widen(b)
-    return _ACTIVATIONS[activation](c if bias is None else c + widen(bias))

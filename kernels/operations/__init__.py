@@ -1,0 +1,75 @@
+"""The table of operations. Each folder here holds all that is particular to one of them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .. import registry
+from ..errors import ProblemError
+from ..fields import Fields
+from ..problems import Problem
+from .conv2d import Conv2dOperation
+from .conv2d.problem import Conv2d
+from .matmul import MatmulOperation
+from .matmul.problem import Matmul
+from .operation import Operation
+
+__all__ = [
+    "OPERATIONS",
+    "Conv2d",
+    "Matmul",
+    "Operation",
+    "problem_from_dict",
+    "register_operation",
+]
+
+_READER = Fields("read a problem")
+_registered: dict[str, Operation[Any]] = {}
+
+
+class _Table(Mapping[str, Operation[Any]]):
+    """The operations by name. Installed packages may add some, and are loaded when it matters."""
+
+    def __getitem__(self, name: str) -> Operation[Any]:
+        if name not in _registered:
+            registry.load_entry_points()
+        return _registered[name]
+
+    def __iter__(self) -> Iterator[str]:
+        registry.load_entry_points()
+        return iter(_registered)
+
+    def __len__(self) -> int:
+        registry.load_entry_points()
+        return len(_registered)
+
+
+OPERATIONS: Mapping[str, Operation[Any]] = _Table()
+
+
+def register_operation(operation: Operation[Any]) -> None:
+    if operation.name in _registered:
+        raise ProblemError(f"cannot register {operation.name}: an operation has that name", "op")
+    _registered[operation.name] = operation
+    for observer in registry.observers:
+        observer()
+
+
+def problem_from_dict(description: Mapping[str, Any]) -> Problem:
+    """The inverse of a problem's `to_dict`. Fields with a default may be left out."""
+    if not isinstance(description, (dict, Mapping)):
+        _READER.reject("problem", description, "a problem is an object with an op and its fields")
+    arguments = dict(description)
+    op = _READER.one_of("op", arguments.pop("op", None), OPERATIONS)
+    operation = _registered[op]
+    for field, value in arguments.items():
+        if field not in operation.fields:
+            _READER.reject(field, value, f"the fields of {op} are {', '.join(operation.fields)}")
+    for field in operation.fields:
+        if field not in arguments and field not in operation.defaults:
+            raise ProblemError(f"cannot read a {op} problem: {field} is required", field)
+    problem: Problem = operation.problem_class(**arguments)
+    return problem
+
+
+register_operation(Conv2dOperation())
+register_operation(MatmulOperation())
