@@ -9,7 +9,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from . import logs, openapi
+from . import children, logs, openapi
 from .middleware import Middleware, respond
 from .refusals import Refusal, reply_to
 from .routes import data, operate, protocol, select
@@ -40,6 +40,7 @@ async def _leave_to_middleware(request: Request, error: Exception) -> Response:
 def create_app() -> Middleware:
     settings = Settings.from_environment()
     logs.configure(settings)
+    children.use_every_cpu()
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     gc.set_threshold(_COLLECT_AFTER)
     state = WorkerState(settings)

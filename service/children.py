@@ -2,13 +2,12 @@
 
 import contextlib
 import logging
-import os
 import signal
-import subprocess
-import sys
 import threading
 from collections.abc import Iterator, Sequence
 
+from ..kernels import affinity, registry
+from ..selector import processes
 from . import logs
 from .settings import Settings
 
@@ -19,19 +18,15 @@ _RESTART_AFTER_S = 5.0
 
 def spawn(
     module: str, descriptors: Sequence[int] = (), niceness: int = _JOB_NICENESS
-) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-P", "-m", f"{__package__}.{module}", *map(str, descriptors)]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    child = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=descriptors, env=environment)
-    # Linux sets this for one thread, so it is done now, before the child starts any.
-    os.setpriority(os.PRIO_PROCESS, child.pid, os.getpriority(os.PRIO_PROCESS, 0) + niceness)
-    return child
+) -> processes.Child:
+    return processes.start(f"{__package__}.{module}", descriptors, niceness=niceness)
 
 
-def stop(child: subprocess.Popen[bytes]) -> int:
-    with child:
-        child.kill()
-    return child.returncode
+def use_every_cpu() -> None:
+    """Undoes OpenMP's binding of this thread, which would put all the service's processes on one
+    CPU. The threads that OpenMP starts for kernels stay bound."""
+    registry.backend("cpu")  # This loads OpenMP, which binds the thread only then.
+    affinity.unbind()
 
 
 @contextlib.contextmanager
@@ -40,9 +35,10 @@ def kept_running(module: str) -> Iterator[None]:
         child = spawn(module, niceness=_BACKGROUND_NICENESS)
         while not over.wait(_RESTART_AFTER_S):
             if child.poll() is not None:
-                logs.event("child restarted", logging.WARNING, child=module, status=stop(child))
+                status = processes.stop(child)
+                logs.event("child restarted", logging.WARNING, child=module, status=status)
                 child = spawn(module, niceness=_BACKGROUND_NICENESS)
-        stop(child)
+        processes.stop(child)
 
     over, watcher = threading.Event(), threading.Thread(target=watch)
     watcher.start()
@@ -55,14 +51,10 @@ def kept_running(module: str) -> Iterator[None]:
 
 def become_child() -> Settings:
     """A signal to the whole group is for the parent, which needs its children while it drains."""
-
-    def exit_with_parent() -> None:
-        os.read(0, 1)
-        os._exit(0)
-
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+    processes.exit_with_parent()
+    use_every_cpu()
     settings = Settings.from_environment()
     logs.configure(settings)
     return settings

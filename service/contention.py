@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from ..kernels.affinity import allowed_cpus
+
 _SAMPLE_S = 0.25
 
 
@@ -13,7 +15,7 @@ def free_cpus() -> float:
     """How many of this process's CPUs are idle, over a moment."""
     if not hasattr(os, "sched_getaffinity"):
         return float("inf")
-    ours = {f"cpu{number}" for number in os.sched_getaffinity(0)}
+    ours = {f"cpu{number}" for number in allowed_cpus()}
 
     def ticks() -> tuple[int, int]:
         lines = map(str.split, Path("/proc/stat").read_text().splitlines())

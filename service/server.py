@@ -22,6 +22,7 @@ def serve() -> None:
     environment, which is also how the workers get them."""
     settings = Settings.from_environment()
     device = registry.backend(settings.device).device()
+    children.use_every_cpu()
     frozen_by_environment()  # A bad file is refused here, and not by each worker.
     logs.configure(settings)
     with contextlib.ExitStack() as stack:

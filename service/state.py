@@ -15,7 +15,7 @@ from . import metrics
 from .answers import Answers
 from .demand import Answer
 from .jobs.frames import Job, Result
-from .jobs.lane import Lane
+from .jobs.job_queue import JobQueue
 from .logs import event
 from .settings import Settings
 
@@ -25,8 +25,8 @@ class WorkerState:
         self.settings = settings
         self.answers = Answers(settings)
         self.selectors = self.answers.selectors
-        self.runs = Lane("runs", settings, self._count_run)
-        self.data = Lane("data", settings, self._take_up_write)
+        self.runs = JobQueue("runs", settings, self._count_run)
+        self.data = JobQueue("data", settings, self._take_up_write)
 
     @contextlib.asynccontextmanager
     async def running(self, app: object) -> AsyncIterator[None]:

@@ -1,21 +1,30 @@
 """Describes the processor that this process runs on."""
 
+import ctypes
+import dataclasses
 import math
 import os
 import platform
 from collections.abc import Iterator
 from pathlib import Path
 
+from .. import affinity
 from ..devices import Device, device_name
 from ..errors import DeviceError
 from . import _native
 
 MAX_THREADS = 1024
+_BIND_TO_PRIMARY = 2  # OpenMP's omp_proc_bind_primary: every thread shares the first place.
 
 
 def describe_host() -> Device:
-    processor, isa, threads = _processor(), _instruction_set(), _threads()
-    return Device(device_name(processor, isa, f"{threads}t"), "cpu", processor, isa, threads)
+    return with_threads(Device("", "cpu", _processor(), _instruction_set()), host_threads())
+
+
+def with_threads(cpu: Device, threads: int) -> Device:
+    """The same processor with another number of threads, which makes it another device."""
+    name = device_name(cpu.processor, cpu.isa, f"{threads}t")
+    return dataclasses.replace(cpu, name=name, threads=threads)
 
 
 def _processor() -> str:
@@ -42,19 +51,27 @@ def _instruction_set() -> str:
     return isa
 
 
-def _threads() -> int:
+def host_threads() -> int:
+    """One for each logical CPU that the kernels can use, unless a setting says otherwise."""
     if text := os.environ.get("KERNELPICK_THREADS"):
         if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
             raise DeviceError(
                 f"cannot use KERNELPICK_THREADS={text}: it must be from 1 to {MAX_THREADS}"
             )
         return int(text)
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [cpus or 1, *cpu_quotas(Path("/"))]
+    openmp = ctypes.CDLL(_native.__file__)  # A handle also finds what its library links to.
+    limits = [len(_kernel_cpus(openmp)), openmp.omp_get_thread_limit(), *cpu_quotas(Path("/"))]
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if outermost.isdecimal() and int(outermost) > 0:
         limits.append(int(outermost))
     return min(limits)
+
+
+def _kernel_cpus(openmp: ctypes.CDLL) -> set[int]:
+    places = affinity.places(openmp)
+    if not places:
+        return affinity.allowed_cpus()
+    return places[0] if openmp.omp_get_proc_bind() == _BIND_TO_PRIMARY else set().union(*places)
 
 
 def cpu_quotas(root: Path) -> Iterator[int]:

@@ -2,14 +2,11 @@
 
 import contextlib
 import mmap
-import os
 import pickle
 import signal
 import struct
-import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, Pipe
@@ -17,10 +14,12 @@ from typing import Any
 
 import cloudpickle
 
+from ...kernels.cpu.host import host_threads
 from ...kernels.devices import Device
 from ...kernels.errors import DeviceError
 from ...kernels.kernel import Kernel
 from ...kernels.problems import Problem
+from .. import processes
 from ..store.records import Timing
 from .measure import measure
 
@@ -30,6 +29,12 @@ _PROGRESS = struct.Struct("qq")
 _NO_KERNEL = -1
 _POLL_S = 0.5
 _SETUP_S = 300.0  # For a step that runs no kernel: starting up, or making operands.
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OMP_THREAD_LIMIT",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+)
 
 
 class KernelFailure(Exception):
@@ -43,39 +48,32 @@ class KernelFailure(Exception):
 class Worker(contextlib.AbstractContextManager["Worker"]):
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: processes.Child | None = None
 
     def __exit__(self, *_: object) -> None:
         self._stop()
 
-    def _start(self) -> subprocess.Popen[bytes]:
+    def _start(self) -> processes.Child:
         threads = str(self._device.threads)
         # Idle threads of one library must soon stop spinning, or they slow the next one down.
         settings = {"GOMP_SPINCOUNT": "10000", "OPENBLAS_THREAD_TIMEOUT": "19"}
         # glibc must keep what is freed: on a virtual machine a fresh page costs more than its use.
         settings |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
         if self._device.backend == "cpu":
-            settings |= {"OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": threads}
+            settings |= dict.fromkeys(_THREAD_VARIABLES, threads) | {"OMP_DYNAMIC": "false"}
         self._pipe, theirs = Pipe()
         with theirs, tempfile.TemporaryFile() as shared:
             shared.truncate(_PROGRESS.size)
             self._progress = mmap.mmap(shared.fileno(), _PROGRESS.size)
             descriptors = (theirs.fileno(), shared.fileno())
-            return subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, *map(str, descriptors)],
-                stdin=subprocess.PIPE,
-                pass_fds=descriptors,
-                env=os.environ | settings | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,  # Ctrl-C is for the parent, which then stops the child.
-            )
+            # Ctrl-C is for the parent, which then stops the child.
+            return processes.start(__name__, descriptors, environment=settings, own_session=True)
 
-    def _stop(self) -> int:
+    def _stop(self) -> None:
         process, self._process = self._process, None
-        if process is None:
-            return 0
-        with process, self._pipe, self._progress:
-            process.kill()
-        return process.returncode
+        if process is not None:
+            with self._pipe, self._progress:
+                processes.stop(process)
 
     def measure(
         self, problem: Problem, kernels: Sequence[Kernel[Any]], patience_s: float, deadline: float
@@ -123,20 +121,28 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         return KernelFailure(None if index == _NO_KERNEL else index, str(cause))
 
 
-def _serve(pipe: Connection, progress: mmap.mmap) -> None:
-    def exit_with_parent() -> None:
-        os.read(0, 1)
-        os._exit(1)
+def _check_threads(device: Device) -> None:
+    """Timings are stored under the device's name, which states its threads."""
+    if device.backend == "cpu" and (threads := host_threads()) < device.threads:
+        raise DeviceError(
+            f"it has {device.threads} threads, but this process now has CPUs for only {threads}"
+        )
 
+
+def _serve(pipe: Connection, progress: mmap.mmap) -> None:
     def announce(index: int) -> None:
         _PROGRESS.pack_into(progress, 0, _PROGRESS.unpack(progress)[0] + 1, index)
 
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+    processes.exit_with_parent()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             problem, device, kernels = pipe.recv()
             try:
-                pipe.send(measure(problem, device, kernels, announce))
+                _check_threads(device)
+                timings = measure(problem, device, kernels, announce)
+                announce(_NO_KERNEL)
+                _check_threads(device)  # CPUs can be taken away at any time.
+                pipe.send(timings)
             except (DeviceError, MemoryError) as error:
                 pipe.send(f"{error}" or "out of memory")
 

@@ -8,6 +8,7 @@ import pytest
 from servers import Server, eventually, square, timings_csv
 
 from kernelpick.kernels import registry
+from kernelpick.kernels.cpu.host import with_threads
 from kernelpick.kernels.operations import Conv2d, Matmul
 from kernelpick.selector.choice import Choice
 from kernelpick.selector.profiling.measure import contenders
@@ -94,7 +95,7 @@ def test_timings_taken_beside_busy_processes_are_discarded(tmp_path):
     os.sched_setaffinity(0, [min(cpus)])
     try:
         command = [sys.executable, "-c", spin, str(min(cpus))]
-        with UndisturbedWorker(CPU, Settings(), RunLock(tmp_path)) as worker:
+        with UndisturbedWorker(with_threads(CPU, 1), Settings(), RunLock(tmp_path)) as worker:
             busy = subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True)
             with busy:
                 busy.stdout.readline()

@@ -1,26 +1,26 @@
-"""A worker's side: a bounded queue in front of one child process."""
+"""A bounded queue of jobs, which an HTTP worker keeps in front of one child process."""
 
 import asyncio
 import pickle
 import socket
-import subprocess
 from collections.abc import Awaitable, Callable
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ...selector import processes
 from .. import children, metrics
 from ..middleware import read_body
 from ..refusals import Refusal, check_limit
 from ..settings import Settings
 from .frames import LENGTH_BYTES, Job, Result, framed
 
-_PIECE = 1 << 18  # No step on the event loop copies more than this.
-_FORWARDED = ("content-encoding", "inference-header-content-length")
+_CHUNK_BYTES = 1 << 18  # No step on the event loop copies more than this.
+_FORWARDED_HEADERS = ("content-encoding", "inference-header-content-length")
 
 
-class Lane:
+class JobQueue:
     """`done` is awaited with each job's result, before the client gets it."""
 
     def __init__(
@@ -29,18 +29,18 @@ class Lane:
         self._settings, self._done = settings, done
         self._gauge = metrics.queued.labels(name)
         self._admitted = 0
-        self._turn = asyncio.Lock()
-        self._child: subprocess.Popen[bytes] | None = None
+        self._child_lock = asyncio.Lock()
+        self._child: processes.Child | None = None
 
     def response(self, name: str, **arguments: str) -> Response:
-        return _Deferred(lambda request, send: self._serve(name, arguments, request, send))
+        return _DeferredResponse(lambda request, send: self._serve(name, arguments, request, send))
 
     async def close(self) -> int:
         child, self._child = self._child, None
         if child is None:
             return 0
         self._writer.transport.abort()
-        return await asyncio.to_thread(children.stop, child)
+        return await asyncio.to_thread(processes.stop, child)
 
     async def _serve(
         self, name: str, arguments: dict[str, str], request: Request, send: Send
@@ -58,9 +58,9 @@ class Lane:
                 settings.max_body_bytes,
                 settings.timeout_s,
             )
-            headers = {h: request.headers[h] for h in _FORWARDED if h in request.headers}
+            headers = {h: request.headers[h] for h in _FORWARDED_HEADERS if h in request.headers}
             job = Job(name, arguments, headers, sum(map(len, body)))
-            async with self._turn:
+            async with self._child_lock:
                 if await request.is_disconnected():
                     raise ClientDisconnect
                 result, body = await self._run(job, body)
@@ -90,7 +90,9 @@ class Lane:
     async def _start(self) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            self._reader, self._writer = await asyncio.open_connection(sock=ours, limit=_PIECE)
+            self._reader, self._writer = await asyncio.open_connection(
+                sock=ours, limit=_CHUNK_BYTES
+            )
             self._child = children.spawn("jobs.child", [theirs.fileno()])
 
     async def _exchange(self, job: Job, body: list[bytes]) -> tuple[Result, list[bytes]]:
@@ -99,8 +101,8 @@ class Lane:
             await self._writer.drain()
         read = self._reader.readexactly
         result: Result = pickle.loads(await read(int.from_bytes(await read(LENGTH_BYTES))))
-        starts = range(0, result.size, _PIECE)
-        return result, [await read(min(_PIECE, result.size - start)) for start in starts]
+        starts = range(0, result.size, _CHUNK_BYTES)
+        return result, [await read(min(_CHUNK_BYTES, result.size - start)) for start in starts]
 
     async def _send(self, result: Result, body: list[bytes], send: Send) -> None:
         headers = [*result.headers, ("content-length", str(result.size))]
@@ -118,7 +120,7 @@ class Lane:
             raise ClientDisconnect from None
 
 
-class _Deferred(Response):
+class _DeferredResponse(Response):
     def __init__(self, serve: Callable[[Request, Send], Awaitable[None]]) -> None:
         super().__init__()
         self._serve = serve
