@@ -1,23 +1,27 @@
 """Reads files of timings, whichever kind each is."""
 
-import itertools
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..tables import read_lines
-from .collector import Collector
+from ...kernels.errors import DataError
+from ..destinations import descriptor_of
+from ..tables import peek, read_lines
+from .collector import Collector, check_name
 from .find_db import is_find_db, read_find_db
 from .timings_csv import read_timings
-
-_HEAD = 50  # Lines that decide a file's kind.
 
 
 def read_timing_files(paths: Iterable[Path], device: str | None = None) -> Collector:
     """`device` names the device of every row. Otherwise a CSV does, or a find-db's file name."""
+    if device:
+        check_name("device", device)
     collector = Collector()
     for path in paths:
-        if any(map(is_find_db, itertools.islice(read_lines(path), _HEAD))):
-            read_find_db(path, device or path.name.partition(".")[0], collector)
+        head, lines = peek(read_lines(path))
+        if not any(map(is_find_db, head)):
+            read_timings(path, collector, device, lines)
+        elif device or descriptor_of(path) is None:
+            read_find_db(path, lines, device or path.name.partition(".")[0], collector)
         else:
-            read_timings(path, collector, device)
+            raise DataError(f"cannot read {path}: a find-db without a file name needs --device")
     return collector

@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ...kernels.errors import DataError, ProblemError
 from ...kernels.operations import Conv2d
-from ..tables import read_lines
+from ..tables import short_lines
 from .collector import Collector
 from .records import Timing
 
@@ -29,8 +29,8 @@ def is_find_db(line: str) -> bool:
     return bool(_ANY_KEY.match(line.strip()))
 
 
-def read_find_db(path: Path, device: str, into: Collector) -> None:
-    for number, line in enumerate(read_lines(path), 1):
+def read_find_db(path: Path, lines: Iterable[str], device: str, into: Collector) -> None:
+    for number, line in enumerate(short_lines(path, lines), 1):
         if not (line := line.strip().lstrip("\ufeff")) or line.startswith("#"):
             continue
         try:

@@ -8,7 +8,7 @@ from typing import IO
 from ...kernels import registry
 from ...kernels.devices import Device
 from ...kernels.errors import DataError, DeviceError
-from ..tables import Table, write_table
+from ..tables import Table, read_lines, write_table
 from .collector import Collector
 from .problem_columns import BASIC, EXTRA, ProblemReader, problem_cells
 from .records import Timing, Timings, current_version
@@ -36,8 +36,12 @@ def _rows(timings: Timings) -> Iterator[Sequence[object]]:
             yield [cells.get(column) for column in COLUMNS]
 
 
-def read_timings(path: Path, into: Collector, named: str | None = None) -> None:
-    table = Table(path, ("op", "kernel", "time_ms", *(() if named else ("device",))))
+def read_timings(
+    path: Path, into: Collector, named: str | None = None, lines: Iterable[str] | None = None
+) -> None:
+    """`lines` are the file's, if the caller has opened it already."""
+    required = ("op", "kernel", "time_ms", *(() if named else ("device",)))
+    table = Table(path, read_lines(path) if lines is None else lines, required)
     problem_of, described = ProblemReader(table), set()
     for cells in table:
         device, problem = named or table.text("device", required=True), problem_of(cells)

@@ -1,13 +1,13 @@
 """Reads a workload from a file of any known kind."""
 
-import itertools
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from ...kernels.errors import DataError
-from ..tables import read_lines
+from ..tables import peek, read_lines, short_lines
+from ..terminal import printable
 from .exported import read_exported
 from .listings import read_csv, read_json
 from .miopen import read_driver_line
@@ -17,7 +17,6 @@ from .onnx_sizes import Sizes
 from .tunableop import read_tunable_row
 from .workload import Workload
 
-_HEAD = 50  # Lines that decide a text file's kind.
 _MOST_NAMED = 5  # Damaged lines that are each given a reason of their own.
 _CSV_HEADER = re.compile(r"(^|[,;\t|])[\s\"\ufeff]*op[\s\"]*([,;\t|]|$)", re.IGNORECASE)
 _JSON = re.compile(r"\s*(\[\s*\]\s*$|\[?\s*\{.*\"op\"\s*:)", re.DOTALL)
@@ -41,13 +40,11 @@ def read_workload(path: str | os.PathLike[str], *, sizes: Sizes | None = None) -
         raise DataError(
             f"cannot read {path}: save the model with torch.export.save, as a .pt2 file"
         )
-    rest = read_lines(path, errors="replace")  # A log's other lines may hold any bytes.
-    head = list(itertools.islice(rest, _HEAD))
-    lines = itertools.chain(head, rest)
+    head, lines = peek(read_lines(path, errors="replace"))  # A log may hold any bytes.
     if suffix == ".json" or _JSON.match("".join(head)):
         return read_json(path, lines)
-    if any(_CSV_HEADER.search(line) for line in head if "_verbose" not in line):
-        return read_csv(path)
+    if any(_CSV_HEADER.search(line) for line in short_lines(path, head) if "_verbose" not in line):
+        return read_csv(path, lines)
     return _read_log(path, lines)
 
 
@@ -55,7 +52,7 @@ def _read_log(path: Path, lines: Iterable[str]) -> Workload:
     """One log may hold the lines of several libraries, among any others."""
     workload, damaged = Workload(), list[str]()
     readers = (read_verbose, read_driver_line, read_tunable_row, BenchdnnReader())
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(short_lines(path, lines), 1):
         if not line.isascii() or "\x1b" in line:
             line = _COLOUR.sub("", line).replace("\ufeff", "")
         try:
@@ -66,7 +63,7 @@ def _read_log(path: Path, lines: Iterable[str]) -> Workload:
                     break
         except ValueError as error:
             if len(damaged) < _MOST_NAMED:
-                damaged.append(f"line {number}: {error}")
+                damaged.append(printable(f"line {number}: {error}"))
             else:
                 workload.add("further damaged lines")
     if damaged and not workload.counts:

@@ -10,11 +10,10 @@ from ...kernels.errors import DataError, ProblemError
 from ...kernels.fields import Fields
 from ...kernels.operations import problem_from_dict
 from ..store.problem_columns import ProblemReader
-from ..tables import Table
+from ..tables import MAX_JSON, Table
 from .operations import dtype_name
 from .workload import Workload
 
-MAX_JSON = 64 << 20
 _MAX_COUNT = 2**63 - 1
 _FOREIGN_OP = re.compile(r"conv3d|\w*(transpose|backward|bwd)\w*")
 _FOREIGN_DTYPES = ("int8", "int4", "float8", "complex")
@@ -29,8 +28,8 @@ def _unsupported(op: object, dtype: object) -> str | None:
     return f"{dtype} {op}" if dtype in _FOREIGN_DTYPES else None
 
 
-def read_csv(path: Path) -> Workload:
-    workload, table = Workload(), Table(path, ("op",))
+def read_csv(path: Path, lines: Iterable[str]) -> Workload:
+    workload, table = Workload(), Table(path, lines, ("op",))
     problem_of, timings = ProblemReader(table), "time_ms" in table.columns
     for cells in table:
         entry = _unsupported(table.text("op"), table.text("dtype")) or problem_of(cells)

@@ -3,17 +3,20 @@
 import importlib
 import pkgutil
 import sys
-from typing import Annotated
+import warnings
+from typing import Annotated, Any
 
 import typer
 
 from .. import __version__
 from ..kernels.errors import KernelpickError
+from ..selector.terminal import printable
+from ._output import echo
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        typer.echo(f"kernelpick {__version__}")
+        echo(f"kernelpick {__version__}")
         raise typer.Exit
 
 
@@ -36,8 +39,15 @@ def command() -> typer.Typer:
     return root
 
 
+def _show_warning(message: Warning | str, *_origin: Any, **_options: Any) -> None:
+    echo(f"kernelpick: warning: {message}", err=True)
+
+
 def main() -> None:
+    shown_before, warnings.showwarning = warnings.showwarning, _show_warning
     try:
         command()(prog_name="kernelpick")
     except KernelpickError as error:
-        sys.exit(f"kernelpick: {error}")
+        sys.exit(printable(f"kernelpick: {error}"))
+    finally:
+        warnings.showwarning = shown_before

@@ -6,9 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from ..kernels.devices import Device
 from ..kernels.errors import DataError, DeviceError
@@ -16,7 +13,8 @@ from ..kernels.operations import problem_from_dict
 from ..kernels.problems import Problem
 from ..selector.dispatch import Selector
 from ..selector.figures import card_rows
-from .workload import read_workloads
+from ._output import echo, print_table
+from .workload import read_workloads, require_problems
 
 if TYPE_CHECKING:
     from ..selector.training.promotion import Outcome
@@ -48,8 +46,8 @@ def read_problems(
                 f"cannot read the problem {text:.60}: it is not JSON ({error})"
             ) from error
         workload.add(problem_from_dict(description))
-    if arguments and not workload.counts:
-        raise DataError("cannot use the workload: it holds no convolution or matrix product")
+    if arguments:
+        require_problems(workload)
     return dict((workload.with_layout(layout) if layout else workload).counts)
 
 
@@ -65,38 +63,19 @@ def timed_device(selector: Selector, name: str | None) -> Device:
     return selector.device(timed[0])
 
 
-def print_json(value: Any) -> None:
-    typer.echo(json.dumps(value, indent=2))
-
-
-def print_table(
-    header: Sequence[str], rows: Iterable[Sequence[object]], numbers: Iterable[int] = ()
-) -> None:
-    """Cells are plain text, and are never cut short. `numbers` are the columns to align right."""
-    table = Table(*header, box=None, pad_edge=False)
-    for index in numbers:
-        table.columns[index].justify = "right"
-    for column in table.columns:
-        column.overflow = "fold"
-    for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
-    console = Console()
-    (console if console.is_terminal else Console(width=400)).print(table)
-
-
 def print_card(device: str, card: Mapping[str, Any]) -> None:
-    typer.echo(f"Report card of {device}, trained on {card['problems']:,} problems")
+    echo(f"Report card of {device}, trained on {card['problems']:,} problems")
     if not card["tested"]:
-        typer.echo("There are too few layers to hold any out.")
+        echo("There are too few layers to hold any out.")
         return
     columns = {"all": card} | (dict(card["ops"]) if len(card["ops"]) > 1 else {})
     print_table(["", *columns], card_rows(list(columns.values())), range(1, len(columns) + 1))
-    typer.echo(f"The best single kernel: {card['best_single_kernel']}")
+    echo(f"The best single kernel: {card['best_single_kernel']}")
     if card["started_from"]:
-        typer.echo(f"It started from what is known of {', '.join(card['started_from'])}.")
+        echo(f"It started from what is known of {', '.join(card['started_from'])}.")
 
 
 def print_outcome(outcome: "Outcome") -> None:
     print_card(outcome.model.device.name, outcome.model.card)
     verdict = "is now in force" if outcome.promoted else "is stored, but the old model stays"
-    typer.echo(f"Version {outcome.version} {verdict}: {outcome.reason}.")
+    echo(f"Version {outcome.version} {verdict}: {outcome.reason}.")

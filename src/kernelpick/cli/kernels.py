@@ -1,6 +1,5 @@
 """`kernelpick kernels`."""
 
-import json
 from typing import Annotated
 
 import typer
@@ -9,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..kernels import registry
+from ._output import print_json
 
 app = typer.Typer()
 
@@ -20,7 +20,7 @@ def kernels(
     """List every kernel, usable here or not."""
     rows = [kernel.describe() for kernel in registry.all_kernels().values()]
     if as_json:
-        typer.echo(json.dumps(rows, indent=2))
+        print_json(rows)
         return
     table = Table("kernel", "op", "exact", "not usable here", box=None)
     table.columns[0].no_wrap = True

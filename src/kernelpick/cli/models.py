@@ -10,7 +10,8 @@ from ..selector import shipped
 from ..selector.dispatch import Selector
 from ..selector.figures import shown
 from ..selector.model import Model
-from ._shared import AsJson, DeviceName, print_card, print_json, print_table, timed_device
+from ._output import echo, print_json, print_table
+from ._shared import AsJson, DeviceName, print_card, timed_device
 
 app = typer.Typer()
 
@@ -50,7 +51,7 @@ def models(device: DeviceName = None, as_json: AsJson = False) -> None:
     if model := selector.model(where):
         print_card(model.device.name, model.card)
     else:
-        typer.echo(f"{where.name} has no model.")
+        echo(f"{where.name} has no model.")
 
 
 @app.command()
@@ -63,7 +64,7 @@ def rollback(
 
     selector = Selector()
     name = timed_device(selector, device).name
-    typer.echo(f"Version {roll_back(selector.store(), name, version)} is now in force for {name}.")
+    echo(f"Version {roll_back(selector.store(), name, version)} is now in force for {name}.")
 
 
 @app.command(hidden=True)
@@ -79,4 +80,4 @@ def ship(
     model = train(courses(timings))
     print_card(model.device.name, model.card)
     for path in shipped.write(root, model, timings):
-        typer.echo(f"Wrote {path}")
+        echo(f"Wrote {path}")

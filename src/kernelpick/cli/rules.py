@@ -7,7 +7,8 @@ import typer
 from ..selector import rules
 from ..selector.dispatch import default_selector
 from ..selector.workloads.summary import label
-from ._shared import AsJson, DeviceName, Problems, print_json, print_table, read_problems
+from ._output import print_json, print_table
+from ._shared import AsJson, DeviceName, Problems, read_problems
 
 app = typer.Typer()
 

@@ -10,6 +10,7 @@ from ..selector.choice import Choice
 from ..selector.dispatch import default_selector
 from ..selector.gain import gain_over_vendor
 from ..selector.workloads.summary import label
+from ._output import echo, echo_written, print_json, print_table
 from ._shared import (
     AsJson,
     DeviceName,
@@ -17,8 +18,6 @@ from ._shared import (
     MaxError,
     MaxWorkspace,
     Problems,
-    print_json,
-    print_table,
     read_problems,
 )
 from .workload import Layout, Sizes
@@ -56,15 +55,15 @@ def select(
     ]
     print_table(("problem", "calls", "kernel", "ms", "source"), rows, (1, 3))
     for problem, choice in choices.items() if explain else ():
-        typer.echo(f"\n{label(problem)}")
+        echo(f"\n{label(problem)}")
         others = [(name, _ms(ms), "") for name, ms in choice.alternatives]
         others += [(name, "", reason) for name, reason in (choice.excluded or {}).items()]
         print_table(("other kernel", "ms", "ruled out because"), others, (1,))
     if lender := next(filter(None, (choice.borrowed_from for choice in choices.values())), None):
-        typer.echo(f"The model is that of {lender}; `kernelpick tune` makes one for this device.")
+        echo(f"The model is that of {lender}; `kernelpick tune` makes one for this device.")
     where = default_selector().device(device)
     if where.backend:
-        typer.echo(gain_over_vendor(default_selector().state(where), choices, calls))
+        echo(gain_over_vendor(default_selector().state(where), choices, calls))
 
 
 def _ms(value: float | None) -> str:
@@ -90,4 +89,4 @@ def freeze(
     """Write a workload's choices to a plan file, which KERNELPICK_PLAN then names."""
     calls = read_problems(problems, size, layout)
     selection.freeze(calls, output, device, max_workspace, max_error, exact)
-    typer.echo(f"Froze {len(calls):,} choices in {output}.")
+    echo_written(f"Froze {len(calls):,} choices in {output}.", output)

@@ -8,7 +8,9 @@ import typer
 
 from ..selector.dispatch import Selector
 from ..selector.tables import replacing
-from ._shared import AsJson, Problems, print_json, print_table, read_problems
+from ..selector.terminal import printable_on_terminal
+from ._output import echo, print_json, print_table
+from ._shared import AsJson, Problems, read_problems
 
 app = typer.Typer()
 
@@ -30,14 +32,12 @@ def import_timings(
     found = collector.collected()
     added = Selector().store().add(found, replace)
     for timings in found:
-        typer.echo(
-            f"{timings.device.name}: {len(timings):,} timings of {len(timings.rows):,} problems"
-        )
+        echo(f"{timings.device.name}: {len(timings):,} timings of {len(timings.rows):,} problems")
     for reason, count in collector.skipped.most_common():
-        typer.echo(f"skipped {count:,}: {reason}")
+        echo(f"skipped {count:,}: {reason}")
     known = sum(map(len, found)) - added
     rest = f"; {known:,} were already stored, and {'are replaced' if replace else 'stay'}"
-    typer.echo(f"Imported {added:,} new timings{rest if known else ''}.")
+    echo(f"Imported {added:,} new timings{rest if known else ''}.")
 
 
 @app.command()
@@ -54,10 +54,8 @@ def export(
     selector = Selector()
     store = selector.store()
     names = [selector.device(device).name] if device else sorted(store.problem_counts())
-    if output is None or str(output) == "-":
-        write_timings(sys.stdout, map(store.timings, names))
-        return
-    with replacing(output) as file:
+    named = output if str(output) != "-" else None
+    with replacing(named) if named else printable_on_terminal(sys.stdout) as file:
         write_timings(file, map(store.timings, names))
 
 
@@ -80,7 +78,7 @@ def suggest(
     if output:
         chosen.save(output)
     else:
-        typer.echo(chosen.to_json())
+        echo(chosen.to_json())
 
 
 @app.command()

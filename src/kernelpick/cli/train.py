@@ -9,7 +9,8 @@ from ..selector import shipped
 from ..selector.dispatch import Selector
 from ..selector.figures import shown
 from ..selector.tables import replacing
-from ._shared import AsJson, DeviceName, print_json, print_outcome, print_table, timed_device
+from ._output import echo, echo_written, print_json, print_table
+from ._shared import AsJson, DeviceName, print_outcome, timed_device
 
 app = typer.Typer()
 
@@ -51,7 +52,7 @@ def evaluate(device: DeviceName = None, as_json: AsJson = False) -> None:
         print_json(results)
         return
     tested = max(figures["tested"] for figures in results.values())
-    typer.echo(f"Percent of the oracle on {tested:,} held-out problems of {name}")
+    echo(f"Percent of the oracle on {tested:,} held-out problems of {name}")
     rows = [[method, *(shown(f, key) or "-" for key in _COMPARED)] for method, f in results.items()]
     print_table(["selector", *_COMPARED.values()], rows, range(1, len(_COMPARED) + 1))
 
@@ -79,4 +80,4 @@ def report(
             if not model or model.device.name != where.name:
                 model = train_model(plan)
         file.write(render(model, [course.data for course in plan], learning_curve(plan)))
-    typer.echo(f"Wrote {output}")
+    echo_written(f"Wrote {output}", output)

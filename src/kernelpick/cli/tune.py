@@ -15,6 +15,8 @@ from ..kernels.problems import Problem
 from ..selector.dispatch import Selector
 from ..selector.gain import gain_over_vendor
 from ..selector.store.records import times_of
+from ..selector.terminal import printable
+from ._output import echo
 from ._shared import DeviceName, print_outcome, read_problems
 from .workload import Layout, Sizes
 
@@ -52,7 +54,7 @@ def tune(
     """Profile this device, train its model, and print the report card."""
     selector, calls = Selector(), read_problems(workloads or [], size, layout)
     if if_needed and (model := selector.model(device)) and model.device == selector.device(device):
-        typer.echo(f"{model.device.name} has a model.")
+        echo(f"{model.device.name} has a model.")
         return
     from ..selector.training.promotion import retrain
     from ..selector.tuning import profiling_share
@@ -131,7 +133,7 @@ def _progress_bar(name: str, seconds: float) -> Iterator[Callable[["Progress"], 
     )
     columns = title, bars.BarColumn(), bars.TaskProgressColumn(), count
     with bars.Progress(*columns, console=Console(stderr=True), auto_refresh=False) as bar:
-        task = bar.add_task(f"Profiling {name}", total=seconds, count="")
+        task = bar.add_task(printable(f"Profiling {name}"), total=seconds, count="")
 
         def report(progress: "Progress") -> None:
             left = math.ceil(max(0, seconds - progress.elapsed_s))
@@ -147,7 +149,7 @@ def _progress_bar(name: str, seconds: float) -> Iterator[Callable[["Progress"], 
 
 
 def _print_progress(device: Device, progress: "Progress") -> None:
-    typer.echo(
+    echo(
         f"Stored {progress.timings:,} timings of {progress.problems:,} problems on {device.name} "
         f"in {progress.elapsed_s:.0f} s."
     )
@@ -157,11 +159,9 @@ def _print_progress(device: Device, progress: "Progress") -> None:
     passed = (f"passed over {problem}: {cause}" for problem, cause in progress.passed_over)
     lines = list(itertools.chain(failed, passed))
     for line in lines[:_MOST_NAMED]:
-        typer.echo(line, err=True)
+        echo(line, err=True)
     if len(lines) > _MOST_NAMED:
-        typer.echo(
-            f"and {len(lines) - _MOST_NAMED} more; `kernelpick export` lists failures", err=True
-        )
+        echo(f"and {len(lines) - _MOST_NAMED} more; `kernelpick export` lists failures", err=True)
 
 
 def _print_gain(selector: Selector, device: Device, calls: Mapping[Problem, int]) -> None:
@@ -171,4 +171,4 @@ def _print_gain(selector: Selector, device: Device, calls: Mapping[Problem, int]
         choices = {
             p: selector.select(p, device) for p in calls if times_of(state.timings.get(p, ()))
         }
-        typer.echo(gain_over_vendor(state, choices, calls))
+        echo(gain_over_vendor(state, choices, calls))

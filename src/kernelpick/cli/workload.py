@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..kernels.errors import DataError
+from ._output import echo
+
 if TYPE_CHECKING:
     from ..selector.workloads.workload import Workload
 
@@ -43,11 +46,18 @@ def read_workloads(
     whole = Workload()
     for path in paths:
         part = read_workload(path, sizes=values)
+        if not part.skipped:
+            require_problems(part, str(path))
         whole.counts.update(part.counts)
         whole.skipped.update(part.skipped)
         for reason, count in part.skipped.most_common():
-            typer.echo(f"{path}: skipped {count}: {reason}", err=True)
+            echo(f"{path}: skipped {count}: {reason}", err=True)
     return whole.with_layout(layout) if layout else whole
+
+
+def require_problems(found: "Workload", name: str = "the workload") -> None:
+    if not found.counts:
+        raise DataError(f"cannot use {name}: it holds no convolution or matrix product")
 
 
 @app.command()
@@ -62,6 +72,7 @@ def workload(
     from ..selector.workloads.summary import summary
 
     found = read_workloads(files, size, layout)
+    require_problems(found)
     if output:
         found.save(output)
-    typer.echo(found.to_json() if as_json else summary(found))
+    echo(found.to_json() if as_json else summary(found))
