@@ -1,7 +1,9 @@
 """Gathers the timings that files hold, and counts what it passes over."""
 
+import math
 from collections import Counter
 
+from ...kernels import registry
 from ...kernels.devices import Device
 from ...kernels.errors import DataError
 from ...kernels.problems import Problem
@@ -15,6 +17,8 @@ class Collector:
         self.skipped: Counter[str] = Counter()
         """Rows by the reason that they were left out."""
         self._devices: dict[str, Timings] = {}
+        self._indexes: dict[tuple[str, Problem], dict[tuple[str, int], int]] = {}
+        """Where the row of each kernel and version is, by device and problem."""
 
     def describe(self, device: Device) -> None:
         self._timings(device.name).device = device
@@ -28,12 +32,12 @@ class Collector:
         rows = timings.rows.setdefault(problem, [])
         if network:
             timings.networks[problem] = network
-        for index, other in enumerate(rows):
-            if other[:2] == timing[:2]:
-                self.skipped["a repeat, of which the fastest was kept"] += 1
-                rows[index] = min(other, timing, key=lambda row: row.time_ms or 0)
-                return
-        rows.append(timing)
+        index = self._indexes.setdefault((device, problem), {}).setdefault(timing[:2], len(rows))
+        if index == len(rows):
+            rows.append(timing)
+        else:
+            self.skipped["a repeat, of which the fastest was kept"] += 1
+            rows[index] = min(rows[index], timing, key=lambda row: row.time_ms or math.inf)
 
     def collected(self) -> list[Timings]:
         return list(self._devices.values())
@@ -41,10 +45,20 @@ class Collector:
     def _timings(self, device: str) -> Timings:
         if device not in self._devices:
             check_name("device", device)
-            self._devices[device] = Timings(Device(device))
+            self._devices[device] = Timings(Device(device), networks_given=True)
         return self._devices[device]
 
 
 def check_name(kind: str, name: str) -> None:
     if not 0 < len(name) <= MAX_NAME or not name.isprintable():
         raise DataError(f"a {kind}'s name has 1 to {MAX_NAME} printable characters: {name!r:.60}")
+    if kind == "device":
+        check_not_reserved(name)
+
+
+def check_not_reserved(device: str) -> None:
+    if device.lower() in registry.BACKENDS:
+        raise DataError(
+            f"a device cannot be named {device}, which stands for the machine that is asked: "
+            "give it another name, as with `import --device NAME`"
+        )

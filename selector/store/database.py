@@ -3,6 +3,7 @@
 import datetime
 import itertools
 import json
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -10,13 +11,15 @@ from typing import Any, NamedTuple, TypeVar
 import sqlalchemy as sa
 
 from ...kernels.devices import Device
-from ...kernels.errors import DataError
+from ...kernels.errors import DataError, DeviceError
 from ...kernels.operations import problem_from_dict
 from ...kernels.problems import Problem
 from . import schema
+from .collector import check_not_reserved
 from .engine import Database
 from .location import default_location
 from .records import Rule, Timing, Timings
+from .reserved_names import RESERVED, rename_reserved
 
 T = TypeVar("T")
 
@@ -32,16 +35,18 @@ class StoredModel(NamedTuple):
 class Store:
     def __init__(self, location: str | Path | None = None) -> None:
         self.database = Database(location or default_location())
+        rename_reserved(self.database)
 
     def devices(self) -> dict[str, Device]:
-        query = sa.select(schema.devices.c.description).order_by(schema.devices.c.name)
-        return {d.name: d for d in (Device.from_dict(row[0]) for row in self._read(query))}
+        query = sa.select(schema.devices.c.description).where(~RESERVED)
+        rows = self._read(query.order_by(schema.devices.c.name))
+        return {d.name: d for d in (Device.from_dict(row[0]) for row in rows)}
 
     def problem_counts(self) -> dict[str, int]:
         """By device, most first. A device without timings is left out."""
         count = sa.func.count(sa.distinct(schema.timings.c.problem_id))
         name = schema.devices.c.name
-        query = sa.select(name, count).join(schema.timings).group_by(name)
+        query = sa.select(name, count).join(schema.timings).where(~RESERVED).group_by(name)
         return {row[0]: row[1] for row in self._read(query.order_by(count.desc(), name))}
 
     def add(self, devices: Iterable[Timings], replace: bool = False) -> int:
@@ -58,9 +63,9 @@ class Store:
             for timings in devices:
                 device_id = self._device_id(connection, timings.device)
                 for problems in _chunks(timings.rows, 2000):
-                    ids = self._problem_ids(
-                        connection, {p: timings.networks.get(p) for p in problems}
-                    )
+                    networks = {p: timings.networks.get(p) for p in problems}
+                    relabel = replace and timings.networks_given
+                    ids = self._problem_ids(connection, networks, relabel)
                     count = sa.select(sa.func.count()).where(
                         schema.timings.c.device_id == device_id,
                         schema.timings.c.problem_id.in_(ids),
@@ -163,14 +168,36 @@ class Store:
                     removed += count
         return removed
 
+    def remove_device(self, device: str) -> dict[str, int]:
+        """Removes it with all that is stored for it. Returns the numbers of rows, by table."""
+        with self.database.transaction(write=True) as connection:
+            if (device_id := connection.scalar(sa.select(_id_of(device)))) is None:
+                raise DeviceError(f"cannot remove {device!r:.100}: nothing is stored for it")
+            removed = {
+                table.name: connection.execute(
+                    table.delete().filter_by(device_id=device_id)
+                ).rowcount
+                for table in (schema.timings, schema.models, schema.rules)
+            }
+            connection.execute(sa.delete(schema.demand).filter_by(device=device))
+            connection.execute(sa.delete(schema.devices).filter_by(id=device_id))
+            unused = sa.select(schema.problems.c.id).except_(
+                sa.select(schema.timings.c.problem_id), sa.select(schema.rules.c.problem_id)
+            )
+            connection.execute(sa.delete(schema.problems).where(schema.problems.c.id.in_(unused)))
+        return removed
+
     def _read(self, query: Any) -> Sequence[Any]:
         with self.database.transaction() as connection:
             return connection.execute(query).all()
 
     def _device_id(self, connection: sa.Connection, device: Device) -> int:
         """For a write, which it counts. A description replaces the stored one; a name leaves it."""
+        check_not_reserved(device.name)
         row = {"name": device.name, "description": device.to_dict()}
-        insert = self.database.insert(schema.devices).values(row)
+        # The count starts from the clock, so a device that is removed and stored again never
+        # shows a count that a service has already seen.
+        insert = self.database.insert(schema.devices).values(**row, changes=time.time_ns() // 1000)
         if device.backend:
             connection.execute(insert.on_conflict_do_update(index_elements=["name"], set_=row))
         else:
@@ -180,7 +207,7 @@ class Store:
         return int(connection.execute(sa.select(_id_of(device.name))).scalar_one())
 
     def _problem_ids(
-        self, connection: sa.Connection, networks: dict[Problem, str | None]
+        self, connection: sa.Connection, networks: dict[Problem, str | None], relabel: bool = False
     ) -> list[int]:
         table = schema.problems
         rows = [
@@ -188,8 +215,9 @@ class Store:
             for problem, network in networks.items()
         ]
         insert = self.database.insert(table)
-        first_known = sa.func.coalesce(table.c.network, insert.excluded.network)
-        upsert = insert.on_conflict_do_update(index_elements=["key"], set_={"network": first_known})
+        stored, given = table.c.network, insert.excluded.network
+        label = sa.func.coalesce(given, stored) if relabel else sa.func.coalesce(stored, given)
+        upsert = insert.on_conflict_do_update(index_elements=["key"], set_={"network": label})
         connection.execute(upsert, rows)
         keys = [row["key"] for row in rows]
         query = sa.select(table.c.key, table.c.id).where(table.c.key.in_(keys))

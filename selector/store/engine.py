@@ -13,13 +13,18 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from ...kernels.errors import DataError
-from .schema import REVISION
+from .mounts import on_network
+from .schema import REVISION, VERSION_TABLE, metadata
 
 _BUSY_TIMEOUT_S = 120
 _WRITE_LOCK = int.from_bytes(b"kernelpk")  # PostgreSQL names an advisory lock by a number.
 # A server that has vanished is given up within seconds. A URL may set other values.
 _LIBPQ = {"connect_timeout": "5", "keepalives_idle": "5", "keepalives_interval": "2"}
 _MIGRATING = threading.Lock()  # Alembic keeps its context in a global.
+# kernelpick 0.1.0 noted its revision in `alembic_version`, where another application's may be
+# 0001 as well. So its databases are known by their tables.
+_FIRST_REVISION = "0001"
+_FIRST_TABLES = {"devices", "problems", "timings", "models", "rules", "demand", "weights"}
 
 
 class DatabaseError(DataError):
@@ -37,9 +42,18 @@ class Database:
             self._engine = sa.create_engine(
                 url, poolclass=sa.NullPool, connect_args=options if self.dialect == "sqlite" else {}
             )
+            name = (url.database or "").removeprefix("file:")
+            file = Path(name) if self.dialect == "sqlite" else None
+            self._on_network = bool(file and "immutable" not in url.query and on_network(file))
+        if file and self._on_network and os.access(file, os.W_OK):
+            # A write-ahead log needs memory that all users of the file share, which machines do
+            # not. Only a connection that locks others out can fold a log in without that memory.
+            self._set_pragmas("locking_mode = EXCLUSIVE", "journal_mode = DELETE")
         with self.transaction() as connection:
-            current = _revision(connection) == REVISION
-        if not current:
+            revision, empty = _revision(connection), not sa.inspect(connection).get_table_names()
+        if file and empty and not self._on_network:
+            self._set_pragmas("journal_mode = WAL")
+        if revision != REVISION:
             self._migrate()
 
     @contextlib.contextmanager
@@ -56,9 +70,14 @@ class Database:
 
     @contextlib.contextmanager
     def transaction(self, write: bool = False) -> Iterator[sa.Connection]:
-        """On either database, writers take turns, and a reader sees one state and never waits."""
+        """Writers take turns, and a reader sees one state.
+
+        A reader never waits, except for a commit to a SQLite file that has no write-ahead log.
+        """
         with self._translating(), self._engine.begin() as connection:
             if self.dialect == "sqlite":
+                if write and self._on_network:  # Spilling would lock readers out before the commit.
+                    connection.exec_driver_sql("PRAGMA cache_spill = OFF")
                 connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
             elif write:
                 connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{_BUSY_TIMEOUT_S}s'")
@@ -71,36 +90,43 @@ class Database:
         """An INSERT that has `on_conflict_do_update` and `on_conflict_do_nothing`."""
         return (sqlite if self.dialect == "sqlite" else postgresql).insert(table)
 
-    def _use_write_ahead_log(self) -> None:
-        """SQLite keeps the mode in the file. It does not wait for the lock that this needs."""
+    def _set_pragmas(self, *pragmas: str) -> None:
+        """SQLite keeps the journal's mode in the file, and does not wait for the lock to set it."""
         deadline = time.monotonic() + _BUSY_TIMEOUT_S
-        with self._translating(), self._engine.connect() as connection:
-            while True:
+        while True:
+            with self._translating(), self._engine.connect() as connection:
                 try:
-                    connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+                    for pragma in pragmas:
+                        connection.exec_driver_sql(f"PRAGMA {pragma}")
                     return
                 except sa.exc.OperationalError as error:
                     busy = getattr(error.orig, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
                     if not busy or time.monotonic() > deadline:
                         raise
-                    time.sleep(0.01)
+            time.sleep(0.01)
 
     def _migrate(self) -> None:
         from alembic import command, config, util
 
-        if self.dialect == "sqlite":
-            self._use_write_ahead_log()
+        failed = f"cannot use the database {self._label}"
         settings = config.Config()
         scripts = str(Path(__file__).with_name("migrations"))
         settings.set_main_option("script_location", scripts.replace("%", "%%"))
         with _MIGRATING, self.transaction(write=True) as connection:
-            settings.attributes["connection"] = connection
+            settings.attributes.update(connection=connection, version_table=VERSION_TABLE)
+            revision, tables = _revision(connection), sa.inspect(connection).get_table_names()
+            if revision is None and (taken := sorted(metadata.tables.keys() & tables)):
+                raise DatabaseError(
+                    f"{failed}: another application has a table named {', '.join(taken)}; "
+                    "give kernelpick a database or a PostgreSQL schema of its own"
+                )
+            if revision and VERSION_TABLE not in tables:
+                command.stamp(settings, revision)
             try:
                 command.upgrade(settings, "head")
             except util.CommandError as error:
                 raise DatabaseError(
-                    f"cannot use the database {self._label}: its schema, {_revision(connection)}, "
-                    "is from a later kernelpick"
+                    f"{failed}: its schema, {revision}, is from a later kernelpick"
                 ) from error
 
 
@@ -126,7 +152,8 @@ def _url(location: str | Path) -> sa.URL:
 
 
 def _revision(connection: sa.Connection) -> str | None:
-    if not sa.inspect(connection).has_table("alembic_version"):
-        return None
-    revision: str | None = connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
+    tables = set(sa.inspect(connection).get_table_names())
+    if VERSION_TABLE not in tables:
+        return _FIRST_REVISION if tables >= _FIRST_TABLES else None
+    revision: str | None = connection.scalar(sa.text(f"SELECT version_num FROM {VERSION_TABLE}"))
     return revision

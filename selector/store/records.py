@@ -41,6 +41,8 @@ class Timings:
     rows: dict[Problem, list[Timing]] = field(default_factory=dict)
     networks: dict[Problem, str] = field(default_factory=dict)
     """The family of networks that a problem comes from, where that is known."""
+    networks_given: bool = field(default=False, compare=False)
+    """They are a user's labels, which may replace stored ones. The profiler's only fill gaps."""
 
     def __len__(self) -> int:
         return sum(map(len, self.rows.values()))

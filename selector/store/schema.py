@@ -3,6 +3,8 @@
 import sqlalchemy as sa
 
 REVISION = "0001"
+VERSION_TABLE = "kernelpick_version"
+"""Holds the revision. Alembic's own name for it is left to other applications in the database."""
 
 metadata = sa.MetaData()
 

@@ -1,11 +1,15 @@
 import bz2
 import gzip
+import io
 import lzma
 from pathlib import Path
 
 import pytest
 
 import kernelpick as kp
+from kernelpick.kernels.devices import Device
+from kernelpick.selector.model import Model
+from kernelpick.selector.store.collector import Collector
 from kernelpick.selector.store.files import read_timing_files
 from kernelpick.selector.store.records import Timing, Timings
 
@@ -132,3 +136,65 @@ def test_find_db_says_what_it_skips(tmp_path, old, new, reason):
 def test_a_damaged_find_db_is_refused(tmp_path, ending):
     with pytest.raises(kp.DataError, match="line 2"):
         read(tmp_path, f"{KEY}=A:0.5,0,B\n{KEY}{ending}")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_time_beats_a_failure(tmp_path, order):
+    rows = ["d,matmul,1,1,1,a,,crashed\n", "d,matmul,1,1,1,b,3,\n", "d,matmul,1,1,1,a,2,\n"]
+    found = read(tmp_path, "device,op,m,n,k,kernel,time_ms,failure\n" + "".join(rows[::order]))
+    assert found.collected()[0].rows == {kp.Matmul(1, 1, 1): [Timing("a", 1, 2), Timing("b", 1, 3)]}
+
+
+def test_a_row_is_not_compared_with_every_other_kernel():
+    compared = []
+
+    class Name(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            compared.append(other)
+            return super().__eq__(other)
+
+    collector = Collector()
+    for number in [*range(300)] * 2:
+        collector.add("d", CONV, Timing(Name(number), 1, 1.0))
+    assert len(collector.collected()[0]) == 300
+    assert len(compared) <= 600
+
+
+def test_only_replace_changes_a_network_label(cli, store, tmp_path):
+    def label_after(label, *options):
+        text = f"device,op,m,n,k,kernel,time_ms,network\nd,matmul,1,1,1,a,2,{label}"
+        (path := tmp_path / "t.csv").write_text(text)
+        cli("import", path, *options)
+        return store.timings("d").networks[kp.Matmul(1, 1, 1)]
+
+    assert [label_after("typo"), label_after("bert")] == ["typo", "typo"]
+    assert [label_after("bert", "--replace"), label_after("", "--replace")] == ["bert", "bert"]
+
+
+@pytest.mark.parametrize("name", ["cpu", "CUDA"])
+def test_no_file_names_a_device_after_a_back_end(store, tmp_path, model_scoring, name):
+    for attempt in (
+        lambda: read(tmp_path, SAMPLE.read_text().replace("example", name)),
+        lambda: read(tmp_path, f"{KEY}=A:0.5,0,B", f"{name}.fdb.txt"),
+        lambda: read_timing_files([SAMPLE], name),
+        lambda: Model.from_bytes(model_scoring(Device(name), {"a": 0.5}).to_bytes()),
+        lambda: store.add([Timings(Device(name), ROWS)]),
+    ):
+        with pytest.raises(kp.DataError, match=f"a device cannot be named {name}"):
+            attempt()
+
+
+def test_removing_a_device_asks_first(cli, store, monkeypatch):
+    cli("import", SAMPLE, "--device", "typo")
+    monkeypatch.setattr("sys.stdin", io.StringIO("n\n"))
+    with pytest.raises(SystemExit):
+        cli("remove-device", "typo")
+    assert (
+        cli("remove-device", "typo", "--yes").strip()
+        == "Removed typo: 3 timings, 0 models, 0 rules."
+    )
+    assert store.devices() == {}
+    with pytest.raises(SystemExit, match="nothing is stored for it"):
+        cli("remove-device", "cpu", "--yes")

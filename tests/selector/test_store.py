@@ -7,7 +7,10 @@ import pytest
 import kernelpick as kp
 from kernelpick.kernels import registry
 from kernelpick.kernels.devices import Device
+from kernelpick.selector.dispatch import Selector
+from kernelpick.selector.store import schema
 from kernelpick.selector.store.database import Store
+from kernelpick.selector.store.demand import add_demand, most_asked
 from kernelpick.selector.store.records import Rule, Timing, Timings
 
 
@@ -88,3 +91,68 @@ def test_concurrent_writers_lose_nothing(store):
     writers = [subprocess.Popen([sys.executable, "-c", script, name]) for name in "abc"]
     assert [writer.wait() for writer in writers] == [0, 0, 0]
     assert len(store.timings("d")) == 60
+
+
+def fill(store, name, problem, model=b""):
+    store.add([Timings(Device(name), {problem: [Timing("k", 1, 1.0)]})])
+    store.add_model(Device(name), model)
+    store.change_rules(Device(name), [Rule("pin", "k", problem), Rule("deny", "j")])
+    add_demand(store.database, {(name, problem): 5})
+
+
+def contents(store):
+    with store.database.transaction() as connection:
+        return [connection.execute(table.select()).all() for table in schema.metadata.sorted_tables]
+
+
+def test_a_device_is_removed_with_all_that_is_only_its_own(database, layer):
+    fill(store := Store(database), "kept", layer)
+    before = contents(store)
+    fill(store, "gone", layer)
+    fill(store, "gone", kp.Matmul(1, 2, 3))
+    assert store.remove_device("gone") == {"timings": 2, "models": 2, "rules": 3}
+    assert contents(store) == before
+
+
+def test_a_device_that_returns_has_a_new_count_of_changes(store, layer):
+    def changes():
+        fill(store, "d", layer)
+        with store.database.transaction() as connection:
+            return connection.execute(schema.devices.select()).one().changes
+
+    first = changes()
+    store.remove_device("d")
+    assert changes() != first
+
+
+@pytest.fixture
+def store_as_cpu(monkeypatch, layer, model_scoring):
+    """Stores a device named cpu, as version 0.1.0 would."""
+
+    def stored(location):
+        with monkeypatch.context() as patch:
+            patch.setattr("kernelpick.selector.store.database.check_not_reserved", str)
+            model = model_scoring(Device("cpu"), {"k": 0.5}).to_bytes()
+            fill(store := Store(location), "cpu", layer, model)
+        return store
+
+    return stored
+
+
+def test_a_stored_device_named_cpu_is_renamed_whole(database, store_as_cpu, layer):
+    store_as_cpu(database).change_rules(Device("imported-cpu"))
+    with pytest.warns(kp.KernelpickWarning, match="is now named imported-cpu-2"):
+        store = Store(database)
+    assert list(store.devices()) == ["imported-cpu", "imported-cpu-2"]
+    state = Selector(database).state("imported-cpu-2")
+    assert (list(state.timings), len(state.rules)) == ([layer], 2)
+    assert state.model.device == state.device
+    assert most_asked(store.database, None, 9) == [("imported-cpu-2", layer, 5)]
+
+
+def test_a_read_only_device_named_cpu_is_passed_over(tmp_path, store_as_cpu, monkeypatch):
+    store_as_cpu(path := tmp_path / "store.db").change_rules(Device("other"))
+    monkeypatch.setattr("os.access", lambda *_: False)  # Root may write anywhere.
+    with pytest.warns(kp.KernelpickWarning, match="passed over until it can be renamed"):
+        store = Store(path)
+    assert (list(store.devices()), store.problem_counts()) == (["other"], {})

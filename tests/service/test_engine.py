@@ -32,7 +32,10 @@ print(store.add([Timings(Device("d"), rows)]))
 
 def test_the_migrations_build_the_schema(database):
     with Database(database).transaction() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
+        context = MigrationContext.configure(
+            connection, opts={"version_table": schema.VERSION_TABLE}
+        )
+        assert compare_metadata(context, schema.metadata) == []
 
 
 def test_a_reader_neither_waits_for_a_writer_nor_sees_it(database):
@@ -91,6 +94,6 @@ def test_a_bad_url_is_refused_without_being_shown(url):
 
 def test_a_later_schema_is_refused(database):
     with Database(database).transaction(write=True) as connection:
-        connection.execute(sa.text("UPDATE alembic_version SET version_num = '9999'"))
+        connection.execute(sa.text("UPDATE kernelpick_version SET version_num = '9999'"))
     with pytest.raises(DatabaseError, match="9999, is from a later kernelpick"):
         Database(database)

@@ -1,4 +1,4 @@
-"""`kernelpick import`, `export`, `suggest` and `devices`."""
+"""`kernelpick import`, `export`, `suggest`, `devices` and `remove-device`."""
 
 import sys
 from pathlib import Path
@@ -8,7 +8,7 @@ import typer
 
 from ..selector.dispatch import Selector
 from ..selector.tables import replacing
-from ..selector.terminal import printable_on_terminal
+from ..selector.terminal import printable, printable_on_terminal
 from ._output import echo, print_json, print_table
 from ._shared import AsJson, Problems, read_problems
 
@@ -22,7 +22,7 @@ def import_timings(
         str | None, typer.Option(help="Store them under this name, whatever the files say.")
     ] = None,
     replace: Annotated[
-        bool, typer.Option("--replace", help="Overwrite timings that are already stored.")
+        bool, typer.Option("--replace", help="Overwrite stored timings and network labels.")
     ] = False,
 ) -> None:
     """Store timings that were measured elsewhere: all of them or, if a file is bad, none."""
@@ -92,3 +92,18 @@ def devices(as_json: AsJson = False) -> None:
     else:
         cells = [(r["name"], r["backend"] or "imported", f"{r['problems']:,}") for r in rows]
         print_table(("device", "kernels", "problems timed"), cells, (2,))
+
+
+@app.command()
+def remove_device(
+    device: Annotated[str, typer.Argument(help="cpu, cuda or a device's name.")],
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False,
+) -> None:
+    """Remove a device from the database, with its timings, models, rules and demand."""
+    selector = Selector()
+    name = selector.device(device).name
+    if not yes:
+        question = f"Remove {name} with all its timings, models and rules, for good?"
+        typer.confirm(printable(question), abort=True, err=True)
+    removed = selector.store().remove_device(name)
+    echo(f"Removed {name}: {', '.join(f'{count:,} {kind}' for kind, count in removed.items())}.")
