@@ -1,0 +1,100 @@
+"""The nodes of an ONNX graph as entries of a workload."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from onnx import TensorProto
+
+from ...kernels.operations import Conv2d
+from .onnx_extensions import (
+    DOMAINS,
+    Call,
+    UnknownSizeError,
+    convolution_operands,
+    product_operands,
+    rule_for,
+)
+from .onnx_model import all_nodes, subgraphs
+from .onnx_shapes import Shapes, schema_of
+from .operations import ATTENTION, RECURRENT, TRANSPOSED, convolution, product
+from .workload import Entry
+
+_CONVOLUTIONS = ("Conv", "FusedConv", "NhwcConv", "NhwcFusedConv")
+_PRODUCTS = ("Gemm", "FusedGemm", "GemmFastGelu")
+_STACKED_PRODUCTS = ("MatMul", "FusedMatMul", "FusedMatMulActivation", "TransposeMatMul")
+_OTHERS = {
+    r"\w*ConvTranspose\w*": TRANSPOSED,
+    "ConvInteger|QLinearConv": "int8 convolution",
+    r"MatMulInteger\w*|QLinearMatMul|QGemm|DynamicQuantizeMatMul": "int8 product",
+    r"\w*LSTM|GRU|RNN": RECURRENT,
+    r"\w*Attention": ATTENTION,
+    # These are named as the file names them.
+    r"Einsum|Q?MoE|(Linear|SVM)(Classifier|Regressor)|\w*(Conv|MatMul|Gemm)\w*": "",
+}
+
+
+def entries(shapes: Shapes, advice: str) -> Iterator[Entry]:
+    """`advice` says which sizes the user has yet to give, if any."""
+    dequantized = {
+        name for node in shapes.nodes if node.op_type == "DequantizeLinear" for name in node.output
+    }
+    for node in shapes.nodes:
+        is_layer = node.op_type in (*_CONVOLUTIONS, *_PRODUCTS, *_STACKED_PRODUCTS)
+        is_layer = is_layer and node.domain in DOMAINS
+        # ONNX Runtime's Attention starts with a product, which makes its queries, keys and values.
+        if is_layer or (node.domain, node.op_type) == ("com.microsoft", "Attention"):
+            yield _layer(node, shapes, dequantized.issuperset(node.input[:2]), advice)
+        if not is_layer and (reason := _skip_reason(node)):
+            yield reason
+        for graph in subgraphs(node):  # How often these run depends on data.
+            for _ in filter(_skip_reason, all_nodes(graph.node)):
+                yield f"layer inside {node.op_type:.40}"
+
+
+def _is_known(node: Any) -> bool:
+    return bool(schema_of(node) or rule_for(node))
+
+
+def _skip_reason(node: Any) -> str | None:
+    """An operator that is not known here may hold any layer, so it has a reason too."""
+    name = f"ONNX {node.op_type:.40}"
+    for pattern, reason in _OTHERS.items():
+        if re.fullmatch(pattern, node.op_type):
+            return reason or name
+    return None if _is_known(node) else name
+
+
+def _layer(node: Any, shapes: Shapes, is_quantized: bool, advice: str) -> Entry:
+    call = Call(node, shapes.tensors)
+    try:
+        if 0 in (*call.shape(0), *call.shape(1)):
+            return "empty layer"
+    except UnknownSizeError:
+        causes = [shapes.lost_at[name] for name in node.input[:2] if name in shapes.lost_at]
+        return "layer of unknown size" + (advice or (f" after {causes[0]:.40}" if causes else ""))
+    dtype = "int8" if is_quantized else TensorProto.DataType.Name(call.tensor(0).element_type)
+    if node.op_type in _CONVOLUTIONS:
+        return _convolution(call, dtype)
+    a, b = product_operands(call)
+    trans_a = len(a) > 1 and bool(call.attributes.get("transA"))
+    trans_b = len(b) > 1 and bool(call.attributes.get("transB"))
+    return product(a, b, dtype, trans_a, trans_b, node.input[1] in shapes.constants)
+
+
+def _convolution(call: Call, dtype: str) -> Entry:
+    (x, weight), attributes = convolution_operands(call), call.attributes
+    axes, groups = len(weight) - 2, attributes.get("group", 1)
+    stride, dilation = (attributes.get(name) or [1] * axes for name in ("strides", "dilations"))
+    pads, mode = attributes.get("pads") or [0] * 2 * axes, attributes.get("auto_pad", b"")
+    layout = "nhwc" if call.is_channels_last else "nchw"
+
+    def padded(padding: Any) -> Entry:
+        return convolution(x, weight, stride, padding, dilation, groups, dtype, layout)
+
+    if not mode.startswith(b"SAME"):
+        return padded("valid" if mode == b"VALID" else [*zip(pads, pads[axes:], strict=False)])
+    upper = padded("same")
+    if mode == b"SAME_LOWER" and isinstance(upper, Conv2d):
+        return padded([sides[::-1] for sides in upper.padding[-axes:]])
+    return upper
