@@ -36,6 +36,8 @@ _FORWARD, _ALL_DIRECTIONS = 1, 7
 def read_driver_line(line: str) -> list[tuple[Entry, int]]:
     if not (found := _COMMAND.search(line)):
         return []
+    if "LogCmdFind" in line[: found.start()]:  # The call that follows it has a line of its own.
+        return [("MIOpen's search for an algorithm", 1)]
     if found[1] != "conv":
         return [(f"MIOpenDriver {found[1]}", 1)]
     return _passes(found[2] or "float32", found[3].partition("#")[0])

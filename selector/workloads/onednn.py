@@ -18,6 +18,9 @@ _EXEC = re.compile(
     r"((?:de)?convolution|inner_product|matmul|gemm_api|rnn),(.*)"
 )
 _MEMORY = re.compile(r"\b(src|wei)[_:](\w+):\w*:\w*:(\w*)")
+# MKL-DNN 0.x prints no types. The implementation's name or the weights' blocks tell them.
+_UNTYPED_MEMORY = re.compile(r"\bfsrc:(\w+) fwei:(\w+)")
+_TYPE_SIGNS = {"bf16": "bf16", "s8": r"int8|[su]8[su]8|4i16o4i|2i8o4i", "s16": r"s16|8i16o2i"}
 _CHANNELS_LAST = ("acdb", "acb", "axb", "nhwc", "nwc")
 
 _PREFIX = re.compile(r"^.*?(?:__REPRO:|benchdnn(?:\.exe)?(?=\s+--))")
@@ -59,6 +62,9 @@ def _executed(primitive: str, fields: str) -> Entry:
     if ",backward" in fields:
         return BACKWARD
     memory = {role: (dtype, tag) for role, dtype, tag in _MEMORY.findall(fields)}
+    if untyped := _UNTYPED_MEMORY.search(fields):
+        dtype = next((name for name, sign in _TYPE_SIGNS.items() if re.search(sign, fields)), "f32")
+        memory = {"src": (dtype, untyped[1]), "wei": (dtype, untyped[2])}
     descriptors = (cell for cell in map(str.strip, fields.split(",")[::-1]) if _is_descriptor(cell))
     if not (descriptor := next(descriptors, None)) or len(memory) < 2:
         raise ValueError("the oneDNN line lacks its types, its sizes or its time")

@@ -20,6 +20,7 @@ _SPELLINGS = {
     "float16": "float16|half|fp16|f16",
     "bfloat16": "bfloat16|bfp16|bf16",
     "int8": r"(q?u?int|[su])8.*",
+    "int16": r"(u?int|[su])16",
     "int4": r"(q?u?int|[su])4.*",
     "float8": r"(float|b?fp|b?f)8.*",
     "complex": ".*complex.*",

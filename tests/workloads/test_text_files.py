@@ -34,6 +34,11 @@ def verbose(kind="convolution", sizes=SIZES, src="abcd", wei="abcd", dtype="f32"
     return f"onednn_verbose,v1,primitive,exec,cpu,{kind},jit:avx2,{prop},{memory},,,{sizes},0.25"
 
 
+def mkldnn(kind="convolution", sizes=SIZES, name="jit:avx2", src="nChw8c", wei="OIhw8i8o"):
+    memory = f"fsrc:{src} fwei:{wei} fbia:undef fdst:{src},alg:convolution_direct"
+    return f"mkldnn_verbose,exec,{kind},{name},forward_inference,{memory},{sizes},0.25"
+
+
 @pytest.fixture
 def read(tmp_path):
     def written(text, name="workload.txt"):
@@ -59,6 +64,18 @@ def read(tmp_path):
         ("--dt=s8 --reset --mb=7 ic3ih9oc8kh3", Conv2d((7, 3, 9, 9), (8, 3, 3, 3)), 1),
         (f"./benchdnn --conv --dir=FWD_I {SIZES}", CONV, 1),
         (verbose(), CONV, 1),
+        (mkldnn(), CONV, 1),
+        (mkldnn(sizes=SIZES.replace("_ic", "_g1ic")).replace("0.25", "0,25"), CONV, 1),
+        (
+            mkldnn(sizes=SIZES.replace("_ic", "_g2ic"), name="jit_bf16:avx512_core", src="nhwc"),
+            Conv2d(CONV.input, (16, 4, 3, 3), 1, 1, 1, 2, "bfloat16", "nhwc"),
+            1,
+        ),
+        (
+            mkldnn("inner_product", "mb4ic896oc10", "gemm:blas", "nchw", "oihw"),
+            Matmul(4, 10, 896, trans_b=True, constant_b=True),
+            1,
+        ),
         (verbose(src="aBcd16b", prop="forward_training"), CONV, 1),
         (verbose(src="acdb"), Conv2d(CONV.input, CONV.weight, padding=1, layout="nhwc"), 1),
         (verbose().replace("v1,", "v1,1693533460193.346924,"), CONV, 1),
@@ -104,6 +121,14 @@ def test_a_line_gives_its_problem(read, line, problem, count):
         ("mb1ic3ih9oc8oh2kh3ph0", "convolution with negative padding"),
         ("--batch=shapes_other", "benchdnn --batch: name that file as well"),
         (verbose(prop="backward_weights"), "backward pass"),
+        (mkldnn(name="jit_int8:avx512_core", src="nhwc"), "int8 convolution"),
+        (mkldnn(name="gemm:blas", src="nhwc", wei="hwio_s8s8"), "int8 convolution"),
+        (mkldnn(name="jit:avx512_common", wei="OIhw8i16o2i"), "int16 convolution"),
+        (mkldnn().replace("forward_inference", "backward_data"), "backward pass"),
+        (
+            f"MIOpen(HIP): Command [LogCmdFindConvolution] {DRIVER} -F 1",
+            "MIOpen's search for an algorithm",
+        ),
         (verbose("deconvolution"), "transposed convolution"),
         (verbose("matmul", "8x4:4x6", dtype="s8"), "int8 product"),
         (verbose("matmul", "8x4:4x6").replace("wei:f32", "wei:u4"), "float32 by int4 product"),
