@@ -1,5 +1,7 @@
 """PyTorch's operators as entries of a workload. Needs no PyTorch."""
 
+import functools
+import math
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,27 +10,40 @@ from ...kernels.strides import is_transposed, layout_of
 from .operations import ATTENTION, BACKWARD, RECURRENT, TRANSPOSED, convolution, product
 from .workload import Entry
 
-_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "convolution", "_convolution")
+CONTRACTION = "tensor contraction"
+# Operators whose result is still a weight if their first argument is one.
+VIEWS = ("t", "transpose", "permute", "numpy_T", "mT", "detach", "to", "_to_copy")
+
+_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "convolution", "_convolution", "_convolution_mode")
 _FACTORS = {
     "matmul": ("self", "other"),
+    "linalg_matmul": ("self", "other"),
     "mm": ("self", "mat2"),
     "bmm": ("self", "mat2"),
     "_int_mm": ("self", "mat2"),
     "_scaled_mm": ("self", "mat2"),
     "mv": ("self", "vec"),
+    "dot": ("self", "tensor"),
+    "vdot": ("self", "other"),
     "addmv": ("mat", "vec"),
     "addmm": ("mat1", "mat2"),
+    "_addmm_activation": ("mat1", "mat2"),
     "baddbmm": ("batch1", "batch2"),
 }
+_READ = frozenset((*_CONVOLUTIONS, *_FACTORS, "linear", "inner"))
+# The first pattern that matches gives the reason. None marks what only sounds like a layer, and an
+# empty reason stands for the operator's own name.
 _OTHERS = {
-    "convolution_backward": BACKWARD,
-    r"conv_transpose\dd": TRANSPOSED,
+    r".*((pre|un)pack(?!ed)|reorder|upsample|(flatten|quantize)_weight).*": None,
+    r"(.*_)?(convolution|conv(\dd|_tbc)?|linear|matmul)_(double_)?backward.*": BACKWARD,
+    r".*conv(olution)?_transpose.*": TRANSPOSED,
     r".*attention.*|_transformer_encoder_layer_fwd": ATTENTION,
-    r"lstm|gru|rnn_\w+|mkldnn_rnn_layer|_cudnn_rnn": RECURRENT,
-    "einsum|tensordot|bilinear|addbmm": "tensor contraction",
-    r"q(conv|linear).*|(conv\dd|linear)_(relu|dynamic).*": "quantized layer",
+    r"(.*_)?(lstm|gru|rnn)(_.*)?": RECURRENT,
+    r"einsum|tensordot|bilinear|_trilinear|addbmm|chain_matmul|(linalg_)?matrix_power": CONTRACTION,
+    r"linalg_(multi_dot|vecdot)|cov|corrcoef|cdist|_euclidean_dist": CONTRACTION,
+    r"(.*_)?(q?conv(olution|\dd)?|q?linear|matmul|(add|s|hsp|sspadd)?mm)(_.*)?": "",
 }
-_OTHER = re.compile("|".join(f"({pattern.replace('(', '(?:')})" for pattern in _OTHERS))
+_QUANTIZED = ("quantized", "_quantized", "onednn", "sparse")  # Namespaces.
 
 
 class Operand(NamedTuple):
@@ -41,24 +56,42 @@ class Operand(NamedTuple):
     itemsize: int = 1
 
 
-def is_relevant(name: str) -> bool:
-    return name in _FACTORS or name in (*_CONVOLUTIONS, "linear") or bool(_OTHER.fullmatch(name))
+def is_read(namespace: str, name: str) -> bool:
+    """Whether `entry_of` describes the operator's calls."""
+    return namespace == "aten" and name in _READ
 
 
-def entry_of(name: str, arguments: Mapping[str, Any]) -> Entry:
-    """A call of a relevant operator, with arguments named as in its schema."""
-    if other := _OTHER.fullmatch(name):
-        return list(_OTHERS.values())[(other.lastindex or 1) - 1]
+@functools.lru_cache(4096)
+def skip_reason(namespace: str, name: str) -> str | None:
+    """Why the calls of an operator that is not read are skipped, or None if it is no layer."""
+    reason = next((why for pattern, why in _OTHERS.items() if re.fullmatch(pattern, name)), None)
+    if reason == "":
+        return "quantized layer" if namespace in _QUANTIZED else f"{namespace}::{name}"[:80]
+    return reason
+
+
+def entry_of(name: str, arguments: Mapping[str, Any]) -> Entry | None:
+    """A call, with arguments named as in the operator's schema. None if it only scales."""
+    if name == "inner":
+        return _inner(arguments["self"], arguments["other"])
     if name in _FACTORS:
         a, b = (arguments[factor] for factor in _FACTORS[name])
         return product(a.shape, b.shape, a.dtype, _transposed(a), _transposed(b), b.constant)
-    if "weight" not in arguments:
-        return "quantized layer"
     x, weight = arguments["input"], arguments["weight"]
     if name == "linear":
         trans_b = not _transposed(weight)
         return product(x.shape, weight.shape[::-1], x.dtype, False, trans_b, weight.constant)
     return TRANSPOSED if arguments.get("transposed") else _convolution(x, weight, arguments)
+
+
+def _inner(a: Operand, b: Operand) -> Entry | None:
+    """Every row of one operand times every row of the other."""
+    if not a.shape or not b.shape:
+        return None
+    (m, k), (n, depth) = ((math.prod(each.shape[:-1]), each.shape[-1]) for each in (a, b))
+    trans_a = len(a.shape) == 2 and _transposed(a)
+    trans_b = min(n, k) > 1 and not (len(b.shape) == 2 and _transposed(b))
+    return product((m, k), (depth, n), a.dtype, trans_a, trans_b, b.constant)
 
 
 def _transposed(matrices: Operand) -> bool:

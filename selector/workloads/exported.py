@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ...kernels.errors import DataError
-from .aten import Operand, entry_of, is_relevant
-from .workload import Workload
+from .aten import VIEWS, Operand, entry_of, is_read, skip_reason
+from .workload import Entry, Workload
 
 MAX_GRAPH = 256 << 20
 _GRAPH = re.compile(r"([^/]*/)?(models/[^/]+|serialized_exported_program)\.json")
@@ -20,7 +20,7 @@ _GRAPH = re.compile(r"([^/]*/)?(models/[^/]+|serialized_exported_program)\.json"
 _DTYPES = {1: "uint8", 2: "int8", 4: "int32", 5: "int64", 6: "float16", 7: "float32", 8: "float64"}
 _DTYPES |= {13: "bfloat16"} | dict.fromkeys((9, 10, 11), "complex")
 _DTYPES |= dict.fromkeys(range(29, 34), "float8")
-_VIEWS = ("t", "transpose", "permute", "numpy_T", "mT", "detach", "to", "_to_copy")
+_AUTOCAST = ("float32", "float16", "bfloat16")  # The types that autocast converts.
 
 
 def read_exported(path: Path) -> Workload:
@@ -52,25 +52,46 @@ def _variant(union: dict[str, Any]) -> tuple[str, Any]:
 
 def _read_graph(graph: Any, constants: set[str], workload: Workload, within: str = "") -> None:
     for node in graph["nodes"]:
-        target = node["target"].removeprefix("torch.ops.").split(".")
-        name, inputs = target[:2][-1], [(i["name"], *_variant(i["arg"])) for i in node["inputs"]]
+        namespace, name = ["", *node["target"].removeprefix("torch.ops.").split(".")[:2]][-2:]
+        name = name.removesuffix("_")  # An operator that works in place computes the same.
+        inputs = [(each["name"], *_variant(each["arg"])) for each in node["inputs"]]
         for _, kind, value in inputs:
             if kind == "as_graph":  # The wrappers of no_grad and autocast run their body once.
-                inner = within if name.startswith("wrap") else name
-                _read_graph(value["graph"], constants, workload, inner)
-        if name in _VIEWS and inputs[0][2]["name"] in constants:
+                body, inner = value["graph"], within if name.startswith("wrap") else name
+                _read_graph(body, _passed_constants(node, body, constants), workload, inner)
+        if namespace == "aten" and name in VIEWS and inputs[0][2]["name"] in constants:
             constants.add(node["outputs"][0]["as_tensor"]["name"])
-        if not is_relevant(name):
-            continue
-        if within:
-            workload.add(f"layer inside {within}")
-            continue
-        try:
-            arguments = {key: _argument(graph, constants, *rest) for key, *rest in inputs}
-        except _UnknownSizeError:
-            workload.add("layer whose size depends on data")
+        entry: Entry | None
+        if is_read(namespace, name):
+            entry = "layer" if within else _entry(graph, constants, name, inputs, node["outputs"])
         else:
-            workload.add(entry_of(name, arguments))
+            entry = skip_reason(namespace, name)
+        if entry:
+            workload.add(f"layer inside {within}" if within else entry)
+
+
+def _passed_constants(node: Any, body: Any, constants: set[str]) -> set[str]:
+    """A body has names of its own for its inputs, which are the node's last arguments."""
+    pairs = zip(reversed(node["inputs"]), reversed(body["inputs"]), strict=False)
+    return {
+        inner["as_tensor"]["name"]
+        for outer, inner in pairs
+        if "as_tensor" in inner and outer["arg"].get("as_tensor", {}).get("name") in constants
+    }
+
+
+def _entry(graph: Any, constants: set[str], name: str, inputs: Any, outputs: Any) -> Entry | None:
+    try:
+        arguments = {key: _argument(graph, constants, *rest) for key, *rest in inputs}
+    except _UnknownSizeError:
+        return "layer whose size depends on data"
+    # Under autocast the graph shows the operands before their conversion, and the result after.
+    result = _DTYPES.get(graph["tensor_values"][outputs[0]["as_tensor"]["name"]]["dtype"])
+    if result in _AUTOCAST and "out_dtype" not in arguments:
+        for key, value in arguments.items():
+            if isinstance(value, Operand) and value.dtype in _AUTOCAST:
+                arguments[key] = value._replace(dtype=result)
+    return entry_of(name, arguments)
 
 
 class _UnknownSizeError(Exception):

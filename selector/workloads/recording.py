@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...kernels import plans
-from .aten import Operand, entry_of, is_relevant
+from .aten import CONTRACTION, VIEWS, Operand, entry_of, is_read, skip_reason
 from .operations import BACKWARD
 from .workload import Entry, Workload
 
@@ -21,9 +21,10 @@ def record() -> Iterator[Workload]:
     """
     workload, lock = Workload(), threading.Lock()
 
-    def add(entry: Entry) -> None:
-        with lock:
-            workload.add(entry)
+    def add(entry: Entry | None) -> None:
+        if entry:
+            with lock:
+                workload.add(entry)
 
     def observe(plan: plans.Plan) -> None:
         add(plan.problem)
@@ -39,17 +40,27 @@ def record() -> Iterator[Workload]:
 def _torch_recorder(add: Any) -> Any:
     import torch
     from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils.weak import WeakIdKeyDictionary
+
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    # Views and conversions of parameters, such as the copies that autocast makes.
+    weights = WeakIdKeyDictionary()
+
+    def is_weight(tensor: Any) -> bool:
+        sources = (each for each in (tensor, tensor._base) if each is not None)
+        return any(isinstance(each, torch.nn.Parameter) or each in weights for each in sources)
 
     def described(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
-        constant = any(isinstance(each, torch.nn.Parameter) for each in (value, value._base))
         dtype = str(value.dtype).removeprefix("torch.")
-        return Operand(tuple(value.shape), value.stride(), dtype, constant)
+        return Operand(tuple(value.shape), value.stride(), dtype, is_weight(value))
 
-    def entry(schema: Any, name: str, args: Any, kwargs: Any) -> Entry:
+    def entry(schema: Any, namespace: str, name: str, args: Any, kwargs: Any) -> Entry | None:
         if torch._C._current_graph_task_id() != -1:
             return BACKWARD
+        if not is_read(namespace, name):
+            return skip_reason(namespace, name)
         if any(torch.is_tensor(a) and (a.layout != torch.strided or a.is_nested) for a in args):
             return "sparse or nested operand"
         named = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
@@ -63,11 +74,21 @@ def _torch_recorder(add: Any) -> Any:
             return True  # Or else a compiled model would run eagerly, on other problems.
 
         def __torch_dispatch__(self, func: Any, _types: Any, args: Any, kwargs: Any = None) -> Any:
-            result = func(*args, **kwargs or {})
-            schema = getattr(func, "_schema", None)
-            name = schema.name.partition("::")[2].removesuffix("_") if schema else ""
-            if is_relevant(name) and not _is_inside_a_kernel():
-                add(entry(schema, name, args, kwargs or {}))
+            kwargs, schema = kwargs or {}, getattr(func, "_schema", None)
+            if schema is None:
+                return func(*args, **kwargs)
+            namespace, _, name = schema.name.removesuffix("_").partition("::")
+            reason = skip_reason(namespace, name)
+            if reason == CONTRACTION and func.has_kernel_for_dispatch_key(composite):
+                # Only inference mode hands these over whole. Their products are seen inside them.
+                with self:
+                    return func._op_dk(composite, *args, **kwargs)
+            result = func(*args, **kwargs)
+            if namespace == "aten" and name in VIEWS and is_weight(args[0]):
+                weights[result] = True
+            is_layer = reason or is_read(namespace, name)
+            if is_layer and not _is_inside_a_kernel():
+                add(entry(schema, namespace, name, args, kwargs))
             return result
 
     return Recorder()

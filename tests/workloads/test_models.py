@@ -6,6 +6,7 @@ import pytest
 from kernelpick import api
 from kernelpick.kernels.errors import DataError
 from kernelpick.kernels.operations import Conv2d, Matmul
+from kernelpick.selector.workloads.aten import is_read, skip_reason
 from kernelpick.selector.workloads.files import read_workload
 from kernelpick.selector.workloads.recording import record
 
@@ -138,6 +139,111 @@ def test_recording_sees_what_an_export_does(mode):
         model(torch.ones(2, 4, 8, 8))
     model(torch.ones(2, 4, 8, 8))
     assert (workload.counts, workload.skipped) == (MIXED, {"3-D convolution": 1})
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.weight = function, nn.Parameter(torch.ones(5, 4))
+        self.filters = nn.Parameter(torch.ones(6, 2, 1))
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def exported(model, x, folder):
+    torch.export.save(torch.export.export(model, (x,)), folder / "m.pt2")
+    return read_workload(folder / "m.pt2")
+
+
+def recorded(model, x):
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode(), record() as workload:
+            model(x)
+        yield workload
+
+
+def spellings(model, x):
+    rows, row, weight = x[0], x[0, 0], model.weight
+    return (
+        torch.linalg.matmul(x, weight.T),
+        torch.inner(x, weight),
+        torch.inner(rows, rows),
+        torch.inner(rows, row.sum()),
+        (torch.inner(row, row), torch.dot(row, row), torch.vdot(row, row), row @ row),
+        torch.zeros(3, 5).addmm_(rows, weight.T),
+        torch._addmm_activation(torch.zeros(5), rows, weight.T),
+    )
+
+
+def autocast(model, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        lower = nn.functional.linear(x, model.weight), nn.functional.conv1d(x[:, :2], model.filters)
+        with torch.autocast("cpu", enabled=False):
+            return lower, nn.functional.linear(x, model.weight)
+
+
+@pytest.mark.parametrize(
+    ("function", "counts"),
+    [
+        (
+            spellings,
+            {
+                Matmul(6, 5, 4, trans_b=True, constant_b=True): 2,
+                Matmul(3, 3, 4, trans_b=True): 1,
+                Matmul(1, 1, 4): 4,
+                Matmul(3, 5, 4, trans_b=True, constant_b=True): 2,
+            },
+        ),
+        (
+            autocast,
+            {
+                Matmul(6, 5, 4, trans_b=True, dtype="bfloat16", constant_b=True): 1,
+                Conv2d((2, 2, 1, 4), (6, 2, 1, 1), dtype="bfloat16"): 1,
+                Matmul(6, 5, 4, trans_b=True, constant_b=True): 1,
+            },
+        ),
+    ],
+)
+def test_every_spelling_and_type_is_read(tmp_path, function, counts):
+    model, x = Calling(function), torch.ones(2, 3, 4)
+    for workload in (exported(model, x, tmp_path), *recorded(model, x)):
+        assert (workload.counts, workload.skipped) == (counts, {})
+
+
+def test_contractions_are_recorded_as_their_products_and_skipped_in_an_export(tmp_path):
+    def contractions(_, x):
+        return (
+            torch.linalg.multi_dot([x, x, x]),
+            torch.linalg.matrix_power(x, 2),
+            torch.tensordot(x, x, 1),
+            torch.einsum("ij,jk->ik", x, x),
+        )
+
+    model, x = Calling(contractions), torch.ones(4, 4)
+    assert exported(model, x, tmp_path).skipped == {"tensor contraction": 4}
+    for workload in recorded(model, x):
+        assert (workload.counts, workload.skipped) == ({Matmul(4, 4, 4): 5}, {})
+
+
+@pytest.mark.parametrize(
+    ("operator", "reason"),
+    [
+        ("aten::lstm_cell", "recurrent layer"),
+        ("aten::mkldnn_convolution", "aten::mkldnn_convolution"),
+        ("aten::_weight_int8pack_mm", "aten::_weight_int8pack_mm"),
+        ("mkldnn::_linear_pointwise", "mkldnn::_linear_pointwise"),
+        ("custom::matmul", "custom::matmul"),
+        ("quantized::matmul", "quantized layer"),
+        ("quantized::conv2d_relu", "quantized layer"),
+        ("quantized::linear_prepack", None),
+        ("aten::upsample_linear1d", None),
+        ("aten::cummax", None),
+    ],
+)
+def test_other_layers_are_named(operator, reason):
+    assert not is_read(*operator.split("::"))
+    assert skip_reason(*operator.split("::")) == reason
 
 
 def test_recording_names_the_backward_pass():
