@@ -14,8 +14,8 @@ from ..selector.destinations import descriptor_of
 from ..selector.terminal import printable
 
 
-def echo(text: str, err: bool = False) -> None:
-    typer.echo(printable(text), err=err)
+def echo(text: object, err: bool = False) -> None:
+    typer.echo(printable(str(text)), err=err)
 
 
 def echo_written(text: str, output: Path) -> None:
