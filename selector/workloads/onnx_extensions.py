@@ -135,10 +135,6 @@ def _broadcast(*indices: int) -> Rule:
     return lambda call: call.result(np.broadcast_shapes(*map(call.shape, indices)), indices[-1])
 
 
-def _comparison(call: Call) -> list[Tensor | None]:
-    return [Tensor(np.broadcast_shapes(call.shape(0), call.shape(1)), TensorProto.BOOL)]
-
-
 def _quantize(call: Call) -> list[Tensor | None]:
     code = call.tensor(2).element_type if call.has(2) else TensorProto.UINT8
     return [Tensor(call.shape(0), code)]
@@ -227,7 +223,6 @@ _RULES: dict[str, Rule] = {
     "MatMulNBits MatMulBnb4": lambda call: call.result((*call.shape(0)[:-1], call.attributes["N"])),
     "QLinearAdd QLinearMul": _broadcast(0, 3),
     "QLinearWhere": _broadcast(0, 1, 4),
-    "GreaterOrEqual LessOrEqual": _comparison,
     "QLinearConcat": _quantized_concat,
     "QuantizeLinear": _quantize,
     "DequantizeLinear": lambda call: call.result(call.shape(0), 1),

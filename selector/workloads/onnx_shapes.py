@@ -34,16 +34,16 @@ _ARITHMETIC_NAMES = """
     Sqrt Squeeze Sub Tile Transpose Unsqueeze Where
 """
 _ARITHMETIC = frozenset(_ARITHMETIC_NAMES.split())
-# Before version 22, ONNX's inference counts a last window that lies wholly in the padding.
-# ONNX Runtime drops it at every version.
-_POOLS = ("AveragePool", "LpPool", "MaxPool")
+# These are inferred at their newest version. The older pools count a last window that lies wholly
+# in the padding, which ONNX Runtime drops, and the older comparisons have no inference.
+_CORRECTED = ("AveragePool", "LpPool", "MaxPool", "GreaterOrEqual", "LessOrEqual")
 _UNKNOWN = -1  # A size that depends on data, in the result of a Shape node.
 _MISFITS = shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, LookupError
 
 
 def schema_of(node: Any) -> Any:
     """The standard's definition of the node's operator, if it has one."""
-    version = onnx.defs.onnx_opset_version() if node.op_type in _POOLS else version_of(node)
+    version = onnx.defs.onnx_opset_version() if node.op_type in _CORRECTED else version_of(node)
     try:
         return onnx.defs.get_schema(node.op_type, version, node.domain)
     except onnx.defs.SchemaError:
@@ -124,7 +124,10 @@ class Shapes:
 
     def _infer(self, node: Any) -> None:
         schema = schema_of(node)
-        if schema and schema.has_type_and_shape_inference_function:
+        if node.op_type.startswith("Scatter") and node.input[0] in self._types:
+            # The result is like the first input, even if nothing is known of the updates.
+            self._set_type(node.output[0], self._types[node.input[0]])
+        elif schema and schema.has_type_and_shape_inference_function:
             self._infer_standard(node, schema)
         elif rule := rule_for(node):
             for name, tensor in zip(node.output, rule(Call(node, self.tensors)), strict=False):

@@ -298,6 +298,24 @@ def test_a_known_size_of_a_shape_that_depends_on_data(read):
     )
 
 
+def test_sizes_are_known_again_after_a_masked_update(read):
+    body = """
+        found = NonZero(x)
+        places = Transpose(found)
+        picked = GatherND(x, places)
+        large = GreaterOrEqual(picked, picked)
+        flags = Cast<to=1>(large)
+        total = ReduceSum(flags)
+        changed = com.microsoft.Gelu(picked)
+        updated = ScatterND(x, places, changed)
+        scaled = Mul(updated, total)
+        y = MatMul(scaled, w)
+    """
+    model = model_of("float[5, 3] x", body, '"": 15, "com.microsoft": 1', w=(3, 4))
+    assert output_shape(model) == (5, 4)
+    assert read(model) == ({Matmul(5, 4, 3, constant_b=True): 1}, {})
+
+
 @pytest.fixture
 def decoder(tmp_path):
     body = "old = MatMul(cache, w)\n all = Concat<axis=1>(old, x)\n y = MatMul(all, w)"
