@@ -15,7 +15,7 @@ from .dtypes import narrow, widen
 from .errors import OperandError
 from .fields import Fields
 from .kernel import Array, Constants, Kernel, Runner
-from .operations import OPERATIONS, Conv2d
+from .operations import OPERATIONS
 from .problems import Problem
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -38,10 +38,11 @@ def register_kernel(
 ) -> Callable[[F], F]:
     """A decorator that adds the kernel `BACKEND.custom.NAME`.
 
-    It takes `prepare(problem, weight)`, which returns `run(x)` for a convolution. For a product it
-    takes `prepare(problem)`, which returns `run(a, b)` on arrays with three axes. `run` returns the
-    result; bias, activation and pooling are added to it. `declines`, `workspace` and `error` take
-    a problem, and give the reason not to run it, bytes of scratch and a bound on relative error.
+    It takes `prepare(problem)`, or `prepare(problem, weight)` if the operation has a weight. That
+    returns a function of the other operands: `run(x)` for a convolution, and `run(a, b)` on arrays
+    with three axes for a product. `run` returns the result, to which bias, residual and activation
+    are applied. `declines`, `workspace` and `error` take a problem, and give the reason not to run
+    it, bytes of scratch and a bound on relative error.
     """
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         _READER.reject(
@@ -76,8 +77,8 @@ class CustomKernel(Kernel[Any]):
         self._prepare, self._hooks = prepare, hooks
 
     def declines(self, problem: Problem, device: Device) -> str | None:
-        if isinstance(problem, Conv2d) and problem.max_pool:
-            return "it cannot pool"
+        if beyond := OPERATIONS[problem.op].declines_users_kernels(problem):
+            return beyond
         if problem.dtype == "bfloat16":
             return "a user's kernel cannot take bfloat16, which NumPy and CuPy lack"
         reason = self._hooks["declines"] and self._hooks["declines"](problem)
@@ -100,28 +101,32 @@ class CustomKernel(Kernel[Any]):
 
     def prepare(self, problem: Problem, device: Device, constants: Constants) -> Runner:
         weight, bias = (None if c is None else c.copy() for c in (constants.weight, constants.bias))
-        backend, is_conv = registry.backend(self.backend), isinstance(problem, Conv2d)
-        compute = self._prepare(problem, weight) if is_conv else self._prepare(problem)
-        if is_conv and bias is not None:
-            bias = bias[:, None, None]
-        elif not is_conv and weight is not None:
-            weight = backend.broadcast(weight, (problem.output[0], *weight.shape[1:]))
+        backend, inputs = registry.backend(self.backend), problem.runner_inputs
+        has_weight = any(operand.name == "weight" for operand in problem.operands)
+        compute = self._prepare(problem, weight) if has_weight else self._prepare(problem)
+        held = {
+            each.name: backend.broadcast(weight, each.shape) for each in inputs if each.constant
+        }
+        if bias is not None:
+            shape = [1] * len(problem.output)
+            shape[OPERATIONS[problem.op].bias_axis] = -1
+            bias = bias.reshape(shape)
 
-        def run(first: Array, second: Array, result: Array) -> Array:
-            made = (
-                compute(first) if is_conv else compute(first, weight if second is None else second)
-            )
-            made = backend.borrow(made, f"the result of {self.name}")
+        def run(*arrays: Array) -> Array:
+            *given, result = arrays
+            named = {each.name: array for each, array in zip(inputs, given, strict=True)} | held
+            residual = named.pop("residual", None)
+            made = backend.borrow(compute(*named.values()), f"the result of {self.name}")
             if made.shape != result.shape:
                 raise OperandError(
                     f"cannot run {self.name}: it returned shape {made.shape}, not {result.shape}"
                 )
             backend.copy(result, made)
-            for addend in (bias, second if is_conv else None):
+            for addend in (bias, residual):
                 if addend is not None:
                     result += addend
             if constants.activation:
-                _activate(backend, result, constants.activation, problem.dtype)
+                _activate(backend, result, constants.activation, backend.dtype(result))
             return result
 
         return run

@@ -15,15 +15,16 @@ ACTIVATIONS = ("relu", "relu6", "silu", "gelu", "hardswish")
 # A back end's own array: numpy.ndarray on the CPU.
 Array = Any
 
-# Called as run(x, residual, y) for a convolution and run(a, b, c) for a product. It returns the
-# result: the last argument, filled, or an array of its own with the same shape and strides.
+# Called as run(*inputs, result), with `Problem.runner_inputs` in their order, and None for one that
+# is absent or that the plan holds: run(x, residual, y) for a convolution, and run(a, b, c) for a
+# product. It returns the last argument, filled, or an array of its own with the same strides.
 #
 # No operand is empty or misaligned, or overlaps the result. x, residual (or None) and y are dense
 # in the problem's layout. a, b and c have three axes, and c is dense. A matrix of a or b has unit
 # stride along its rows, or its columns if transposed; its other stride is at least that extent,
 # and the batch stride is any non-negative one. A stride on an axis of size 1 means nothing.
 # b is None when the plan holds it. A runner may be called from many threads at once.
-Runner = Callable[[Array, Array, Array], Array]
+Runner = Callable[..., Array]
 
 P = TypeVar("P", bound=Problem)
 

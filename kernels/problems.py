@@ -55,6 +55,11 @@ class Problem:
         raise NotImplementedError
 
     @property
+    def runner_inputs(self) -> tuple[Operand, ...]:
+        """The operands that a runner gets. Those named weight and bias are always constant."""
+        return tuple([each for each in self.operands if each.name not in ("weight", "bias")])
+
+    @property
     def output(self) -> Shape:
         """The shape of the result."""
         raise NotImplementedError
@@ -81,11 +86,12 @@ class Problem:
 
     def to_dict(self) -> dict[str, Any]:
         """The constructor's arguments and `op`, as the HTTP service takes them."""
-        return {"op": self.op} | {f: _listed(getattr(self, f)) for f in field_names(type(self))}
+        problem_class: type = type(self)
+        return {"op": self.op} | {f: _listed(getattr(self, f)) for f in _field_names(problem_class)}
 
 
 @functools.cache
-def field_names(problem_class: Any) -> tuple[str, ...]:
+def _field_names(problem_class: Any) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(problem_class))
 
 

@@ -1,13 +1,23 @@
 """Memory order of arrays."""
 
+from .dtypes import ITEMSIZE
 from .kernel import Array
-from .problems import Shape
+from .problems import Operand, Shape
 
 
 def dense_strides(shape: Shape, itemsize: int, layout: str = "nchw") -> Shape:
     """Byte strides of a row-major array, or of a channels-last (N, C, H, W) one."""
+    return _strides(shape, itemsize, (0, 2, 3, 1) if layout == "nhwc" else None)
+
+
+def strides_of(operand: Operand) -> Shape:
+    """Byte strides of a dense array in the operand's memory order."""
+    return _strides(operand.shape, ITEMSIZE[operand.dtype], operand.order)
+
+
+def _strides(shape: Shape, itemsize: int, order: Shape | None) -> Shape:
     strides = [0] * len(shape)
-    for axis in (1, 3, 2, 0) if layout == "nhwc" else reversed(range(len(shape))):
+    for axis in reversed(order or range(len(shape))):
         strides[axis] = itemsize
         itemsize *= max(shape[axis], 1)
     return tuple(strides)

@@ -19,9 +19,9 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import kernelpick as kp
 from kernelpick.kernels import registry
+from kernelpick.kernels.operations import make_plan
 from kernelpick.kernels.operations.conv2d.reference import conv2d_reference
 from kernelpick.kernels.operations.matmul.reference import matmul_reference
-from kernelpick.kernels.plans import make_plan
 
 HOST = registry.backend("cpu").device()
 
@@ -272,7 +272,7 @@ def test_plans_for_other_sizes_share_their_weights(name):
     first = make_plan(kernel, small, HOST, weight, shared=shared)
     device = dataclasses.replace(HOST, threads=3)
     second = make_plan(kernel, large, device, weight, shared=shared)
-    assert first._run.span == second._run.span
+    assert first.runner.span == second.runner.span
     close(second(x), expected)
     del first, second
     assert not shared

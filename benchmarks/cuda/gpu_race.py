@@ -13,8 +13,7 @@ from kernelpick.kernels.cuda import BACKEND, arrays, driver
 from kernelpick.kernels.devices import Device
 from kernelpick.kernels.errors import DeviceError
 from kernelpick.kernels.kernel import Kernel
-from kernelpick.kernels.operations import Conv2d
-from kernelpick.kernels.plans import make_plan
+from kernelpick.kernels.operations import Conv2d, make_plan
 from kernelpick.kernels.problems import Problem
 from kernelpick.selector.profiling.measure import contenders, measure
 from kernelpick.selector.profiling.trial import Trial

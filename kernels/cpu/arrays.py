@@ -1,5 +1,6 @@
 """Views between NumPy, torch and the storage dtypes."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,9 @@ def to_torch(array: NDArray[Any]) -> Any:
     """A view, or a copy of an array that torch cannot share: a read-only or reversed one."""
     import torch
 
+    if min(array.strides, default=0) < 0 or math.gcd(*array.strides) % array.itemsize:
+        # torch refuses such a stride even on an axis of size 1, where NumPy then picks a new one.
+        array = array.squeeze().reshape(array.shape)
     if not array.flags.writeable or min(array.strides, default=0) < 0:
         array = array.copy(order="K")
     if array.dtype == BFLOAT16:

@@ -107,7 +107,7 @@ class CpuBackend(Backend):
         """In a network, the other layers drive a layer's weights out of the caches, while its input
         is fresh from the layer before. So a runner's `span` of weights is evicted before each call.
         """
-        address, nbytes = getattr(getattr(plan, "_run", None), "span", (0, 0))
+        address, nbytes = getattr(getattr(plan, "runner", None), "span", (0, 0))
 
         def time_calls(calls: int) -> float:
             seconds = 0.0

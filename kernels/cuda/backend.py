@@ -15,7 +15,6 @@ from ..devices import Device
 from ..dtypes import NAMES, STORAGE
 from ..errors import DeviceError
 from ..kernel import Constants, Kernel
-from ..operations import Conv2d
 from ..problems import Problem, Shape
 from . import arrays, driver, elementwise, gpus, interop, programs
 from .arrays import GpuArray
@@ -100,9 +99,8 @@ class CudaBackend(Backend):
 
         def build(kernel: CudaKernel[Any]) -> None:
             with contextlib.suppress(DeviceError), driver.OnGpu(gpu), programs.deferred():
-                weight = None
-                if isinstance(problem, Conv2d):
-                    weight = arrays.empty(problem.weight, problem.dtype)
+                weights = (each for each in problem.operands if each.name == "weight")
+                weight = next((arrays.empty(each.shape, each.dtype) for each in weights), None)
                 kernel.build(problem, device, Constants(weight))
 
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

@@ -4,8 +4,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .. import registry
+from ..devices import Device
 from ..errors import ProblemError
 from ..fields import Fields
+from ..kernel import Kernel
+from ..plans import Plan, Shared
 from ..problems import Problem
 from .conv2d import Conv2dOperation
 from .conv2d.problem import Conv2d
@@ -18,6 +21,8 @@ __all__ = [
     "Conv2d",
     "Matmul",
     "Operation",
+    "checked_problem",
+    "make_plan",
     "problem_from_dict",
     "register_operation",
 ]
@@ -69,6 +74,32 @@ def problem_from_dict(description: Mapping[str, Any]) -> Problem:
             raise ProblemError(f"cannot read a {op} problem: {field} is required", field)
     problem: Problem = operation.problem_class(**arguments)
     return problem
+
+
+def checked_problem(action: str, problem: object) -> Problem:
+    """What a caller gave as a problem, if it is one."""
+    if not isinstance(problem, Problem) or getattr(problem, "op", None) not in OPERATIONS:
+        classes = " or ".join(f"a {each.problem_class.__name__}" for each in OPERATIONS.values())
+        Fields(action).reject("problem", problem, f"problem must be {classes}")
+    return problem
+
+
+def make_plan(
+    kernel: Kernel[Any],
+    problem: Problem,
+    device: Device,
+    weight: Any = None,
+    bias: Any = None,
+    activation: str | None = None,
+    shared: Shared = None,
+) -> Plan:
+    """Prepares a kernel that does not decline the problem.
+
+    Plans that are given one `shared` mapping transform their weights once. They must have the same
+    weight, bias, dtype, stride and groups, and may differ in all else.
+    """
+    plan_class = OPERATIONS[problem.op].plan_class
+    return plan_class(kernel, problem, device, weight, bias, activation, shared)
 
 
 register_operation(Conv2dOperation())

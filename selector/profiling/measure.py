@@ -15,9 +15,9 @@ from ...kernels.constraints import ANY_ERROR, DEFAULT
 from ...kernels.devices import Device
 from ...kernels.errors import DeviceError
 from ...kernels.kernel import Kernel
-from ...kernels.plans import make_plan
+from ...kernels.operations import make_plan
 from ...kernels.problems import Problem
-from ...kernels.strides import dense_strides
+from ...kernels.strides import strides_of
 from ..store.records import Timing
 from . import race
 from .trial import Trial
@@ -90,10 +90,7 @@ def measure(
     backend, trial = registry.backend(device.backend), Trial(problem)
     operands = [backend.upload(array) for array in trial.operands]
     weight, bias = (None if c is None else backend.upload(c) for c in (trial.weight, trial.bias))
-    strides = dense_strides(
-        problem.output, operands[0].itemsize, getattr(problem, "layout", "nchw")
-    )
-    out = backend.empty(problem.output, strides, problem.dtype)
+    out = backend.empty(problem.output, strides_of(problem.result), problem.result.dtype)
     poison = backend.broadcast(backend.upload(trial.nan()), problem.output)
     entrants = [
         _Entrant(k, Timing(k.name, k.version, None, k.workspace(problem, device))) for k in kernels

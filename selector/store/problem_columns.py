@@ -1,28 +1,50 @@
-"""A problem as columns of a CSV table, in timings and workloads alike."""
+"""A problem as columns of a CSV table, in timings and workloads alike.
+
+The first columns have plain names and a fixed order. Every other one is named `OP.FIELD`, so that a
+reader can tell a field that it does not know from a column of someone's notes.
+"""
+
+import json
+from typing import Any
 
 from ...kernels.errors import ProblemError
-from ...kernels.operations import Conv2d, Matmul
+from ...kernels.operations import OPERATIONS
 from ...kernels.problems import Problem
 from ..tables import Table
 
 _CONV = "n c h w k r s stride_h stride_w pad_h pad_w dilation_h dilation_w groups"
+_CONV_EXTRA = ("pad_bottom", "pad_right", "max_pool")
+_PRODUCT_EXTRA = ("m", "batch", "trans_a", "trans_b", "constant_b")
 BASIC = ("op", *_CONV.split(), "dtype", "layout")
-EXTRA = ("pad_bottom", "pad_right", "max_pool", "m", "batch", "trans_a", "trans_b", "constant_b")
+EXTRA = (*_CONV_EXTRA, *_PRODUCT_EXTRA)
+_PLAIN = {"conv2d": {*BASIC, *_CONV_EXTRA}, "matmul": {"n", "k", "dtype", *_PRODUCT_EXTRA}}
+
+
+def _heading(op: str, column: str) -> str:
+    return column if column in _PLAIN.get(op, ("dtype",)) else f"{op}.{column}"
+
+
+def later_columns() -> list[str]:
+    """Those beyond `BASIC` and `EXTRA`. They go at the end of a table."""
+    headings = (_heading(op, name) for op, each in OPERATIONS.items() for name in each.columns)
+    return [heading for heading in headings if "." in heading]
 
 
 def problem_cells(problem: Problem) -> dict[str, object]:
-    cells: dict[str, object] = {"op": problem.op, "dtype": problem.dtype}
-    if isinstance(problem, Matmul):
-        return cells | {
-            name: int(getattr(problem, name))
-            for name in ("m", "n", "k", "batch", "trans_a", "trans_b", "constant_b")
-        }
-    (top, bottom), (left, right) = problem.padding
-    k, _, r, s = problem.weight
-    sizes = (*problem.input, k, r, s, *problem.stride, top, left, *problem.dilation, problem.groups)
-    cells |= dict(zip(_CONV.split(), sizes, strict=True))
-    extra = {"pad_bottom": bottom, "pad_right": right, "max_pool": int(problem.max_pool)}
-    return cells | extra | {"layout": problem.layout}
+    operation = OPERATIONS[problem.op]
+    row = operation.to_row(problem) | {"dtype": problem.dtype}
+    cells = {
+        _heading(problem.op, name): _cell(row[name], kind)
+        for name, kind in operation.columns.items()
+        if name in row
+    }
+    return {"op": problem.op, **cells}
+
+
+def _cell(value: Any, kind: object) -> object:
+    if kind in (int, bool):
+        return int(value)
+    return value if kind in (str, float) else json.dumps(value, separators=(",", ":"))
 
 
 class ProblemReader:
@@ -30,7 +52,8 @@ class ProblemReader:
 
     def __init__(self, table: Table) -> None:
         self._table = table
-        self._indexes = [table.columns[name] for name in (*BASIC, *EXTRA) if name in table.columns]
+        ours = (*BASIC, *EXTRA, *later_columns())
+        self._indexes = [table.columns[name] for name in ours if name in table.columns]
         self._seen: dict[tuple[str, ...], Problem] = {}
 
     def __call__(self, cells: list[str]) -> Problem:
@@ -42,32 +65,27 @@ class ProblemReader:
                 raise self._table.error(str(error)) from error
         return self._seen[spelling]
 
-    def _size(self, column: str, default: int | None = None) -> int:
-        value = self._table.integer(column)
-        if value is not None:
-            return value
-        if default is None:
-            raise self._table.error(f"{column} is missing")
-        return default
-
     def _read(self) -> Problem:
-        table, size = self._table, self._size
-        op, dtype = table.text("op", required=True).lower(), table.text("dtype") or "float32"
-        if op == "matmul":
-            sizes = size("m"), size("n"), size("k"), size("batch", 1)
-            flags = table.flag("trans_a"), table.flag("trans_b")
-            return Matmul(*sizes, *flags, dtype, constant_b=table.flag("constant_b"))
-        if op != "conv2d":
-            raise table.error(f"op={op:.40} is neither conv2d nor matmul")
-        groups, top, left = size("groups", 1), size("pad_h", 0), size("pad_w", 0)
-        return Conv2d(
-            (size("n"), size("c"), size("h"), size("w")),
-            (size("k"), max(1, size("c") // max(1, groups)), size("r"), size("s")),
-            (size("stride_h", 1), size("stride_w", 1)),
-            ((top, size("pad_bottom", top)), (left, size("pad_right", left))),
-            (size("dilation_h", 1), size("dilation_w", 1)),
-            groups,
-            dtype,
-            table.text("layout") or "nchw",
-            max_pool=table.flag("max_pool"),
-        )
+        table = self._table
+        if (op := table.text("op", required=True).lower()) not in OPERATIONS:
+            raise table.error(f"op={op:.40} is neither {' nor '.join(OPERATIONS)}")
+        row = {
+            name: self._value(_heading(op, name), kind)
+            for name, kind in OPERATIONS[op].columns.items()
+            if table.text(_heading(op, name))
+        }
+        try:
+            problem: Problem = OPERATIONS[op].from_row(row)
+        except KeyError as error:
+            raise table.error(f"{_heading(op, error.args[0])} is missing") from None
+        return problem
+
+    def _value(self, heading: str, kind: object) -> object:
+        table = self._table
+        readers: dict[object, Any] = {int: table.integer, bool: table.flag, float: table.number}
+        if kind in readers:
+            return readers[kind](heading)
+        try:
+            return table.text(heading) if kind is str else json.loads(table.text(heading))
+        except (ValueError, RecursionError):
+            raise table.error(f"{heading}={table.text(heading):.40} is not JSON") from None

@@ -13,13 +13,14 @@ from ...kernels.constraints import DEFAULT
 from ...kernels.devices import Device
 from ...kernels.errors import NoKernelError, ProblemError
 from ...kernels.kernel import Kernel
+from ...kernels.operations import OPERATIONS
+from ...kernels.operations.sampling import Changes
 from ...kernels.problems import Problem
 from ..dispatch import Selector
 from ..features import feature_row
 from ..store.records import Timings
 from ..workloads.sampler import Task, tasks
 from .dataset import datasets, describe
-from .pool import neighbour
 
 _FIRST_ROUND = 120
 # Beyond this many problems, a fair sample teaches about as much as a chosen one, and keeps the
@@ -72,7 +73,8 @@ class Curriculum:
         limit = registry.backend(self._device.backend).profile_max_flops
         for problem in rng.choices(problems, shares, k=2 * count) if problems else ():
             with contextlib.suppress(ProblemError):
-                if (near := neighbour(problem, problem, rng)).flops <= limit:
+                near = OPERATIONS[problem.op].neighbour(problem, problem, Changes(rng))
+                if near.flops <= limit:
                     yield Task(near)
 
     def _choose(self, timings: Timings, offered: list[Task], count: int) -> list[Task]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ...kernels import registry
 from ...kernels.constraints import DEFAULT
 from ...kernels.devices import Device
-from ...kernels.operations import OPERATIONS, Conv2d
+from ...kernels.operations import OPERATIONS
 from ...kernels.problems import Problem
 from ..features import NAMES, feature_matrix
 from ..profiling.measure import HOPELESS
@@ -24,11 +24,7 @@ MAX_KERNELS = 256
 
 
 def layer_of(problem: Problem) -> str:
-    """What a layer keeps at every batch size, dtype and layout."""
-    if isinstance(problem, Conv2d):
-        geometry = (problem.stride, problem.padding, problem.dilation, problem.groups)
-        return repr((problem.input[1:], problem.weight, *geometry))
-    return repr((problem.n, problem.k) if problem.constant_b else (problem.m, problem.n, problem.k))
+    return OPERATIONS[problem.op].layer(problem)
 
 
 @dataclass(frozen=True)

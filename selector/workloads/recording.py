@@ -97,6 +97,6 @@ def _torch_recorder(add: Any) -> Any:
 def _is_inside_a_kernel() -> bool:
     """A vendor kernel calls PyTorch, and its plan has been counted already."""
     frame: Any = sys._getframe()
-    while frame and frame.f_globals is not vars(plans):
+    while frame and not frame.f_globals.get("__name__", "").startswith(f"{plans.__package__}."):
         frame = frame.f_back
     return frame is not None

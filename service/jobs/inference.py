@@ -16,7 +16,8 @@ from ...kernels.devices import Device
 from ...kernels.errors import DataError, NoKernelError
 from ...kernels.fields import Fields
 from ...kernels.kernel import Kernel
-from ...kernels.plans import Plan, make_plan
+from ...kernels.operations import make_plan
+from ...kernels.plans import Plan
 from ...kernels.problems import Problem
 from ...selector.store import weights
 from ...selector.store.weights import Arrays

@@ -1,22 +1,19 @@
 """Runs convolutions and products, on the kernel that the selector picks or the caller forces."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from .kernels import registry
 from .kernels.backend import Backend
 from .kernels.constraints import Constraints, constraints_of
 from .kernels.devices import Device
-from .kernels.errors import NoKernelError, OperandError
+from .kernels.errors import NoKernelError
 from .kernels.fields import Fields
 from .kernels.kernel import Array, Kernel
-from .kernels.operations import Conv2d, Matmul
-from .kernels.plans import Plan, make_plan
+from .kernels.operations import OPERATIONS, Conv2d, Matmul, checked_problem, make_plan
+from .kernels.operations.matmul.broadcasting import broadcast
+from .kernels.plans import Plan, borrow_out
 from .kernels.problems import PaddingLike, PairLike, Problem, Shape
 from .kernels.strides import dense_strides, has_strides, is_transposed, layout_of
 from .selector.dispatch import default_selector
@@ -34,7 +31,7 @@ def candidates(
     exact: bool = False,
 ) -> list[str]:
     """The names of the kernels that can run `problem` here. `device` is "cpu" or "cuda"."""
-    _check_problem("list candidates", problem)
+    checked_problem("list candidates", problem)
     constraints = constraints_of(max_workspace, max_error, exact)
     here = _backend_named(device or "cpu").device()
     return [
@@ -61,10 +58,10 @@ def plan(
     A product planned with a weight holds it as `b`. The plan runs where its weight or bias lies;
     without them, on `device` ("cpu" or "cuda"), or where the forced kernel runs.
     """
-    _check_problem("plan", problem)
+    checked_problem("plan", problem)
     constraints = constraints_of(max_workspace, max_error, exact)
-    if isinstance(problem, Matmul) and weight is not None:
-        problem = dataclasses.replace(problem, constant_b=True)
+    if weight is not None:
+        problem = OPERATIONS[problem.op].with_weight(problem)
     constant = bias if weight is None else weight
     if device is not None:
         backend = _backend_named(device)
@@ -134,12 +131,7 @@ def matmul(
         run = (_kept_plan if backend.name == "cpu" else make_plan)(chosen, problem, here)
         if out is None:
             return backend.lend(run(left, right).reshape(shape), a)
-        target = backend.borrow(out, "out")
-        if (target.shape, backend.dtype(target)) != (shape, dtype) or not backend.writable(target):
-            raise OperandError(
-                f"cannot run matmul: out is {backend.dtype(target)} of shape {target.shape}, "
-                f"but must be writable {dtype} of shape {shape}"
-            )
+        target = borrow_out(backend, out, "matmul", shape, dtype)
         if has_strides(target, dense_strides(shape, target.itemsize)):
             run(left, right, target.reshape(problem.output))
         else:
@@ -150,34 +142,19 @@ def matmul(
 def _as_stacks(backend: Backend, a: Array, b: Array, fold: bool) -> tuple[Shape, Array, Array]:
     """The result's shape, and both operands with three axes. With `fold`, a batch that shares `b`
     becomes one tall product, where that takes no copy."""
-
-    def reject(rule: str) -> OperandError:
-        return OperandError(f"cannot multiply shapes {a.shape} and {b.shape}: {rule}")
-
-    if a.ndim == 0 or b.ndim == 0:
-        raise reject("each operand needs at least one axis")
-    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    (m, k), (depth, n) = left.shape[-2:], right.shape[-2:]
-    if k != depth:
-        raise reject(f"a has {k} columns, but b has {depth} rows")
-    stack: Shape = left.shape[:-2]
-    if stack != right.shape[:-2]:
-        try:
-            stack = np.broadcast_shapes(stack, right.shape[:-2])
-        except ValueError:
-            raise reject("their leading axes do not broadcast") from None
-    shape = (*stack, *[m] * (a.ndim > 1), *[n] * (b.ndim > 1))
-    shared = stack and math.prod(right.shape[:-2]) == 1
-    if fold and shared and has_strides(left, dense_strides(left.shape, left.itemsize)):
-        return shape, left.reshape(1, math.prod(stack) * m, k), right.reshape(1, k, n)
-    return shape, _stacked(backend, left, stack), _stacked(backend, right, stack)
+    shapes = broadcast(a.shape, b.shape)
+    shared = fold and shapes.stack and shapes.shares_b
+    if shared and has_strides(a, dense_strides(a.shape, a.itemsize)):
+        shapes = shapes.folded()
+    left = _stacked(backend, a, shapes.left, shapes.stack)
+    return shapes.output, left, _stacked(backend, b, shapes.right, shapes.stack)
 
 
-def _stacked(backend: Backend, matrices: Array, stack: Sequence[int]) -> Array:
-    size = matrices.shape[-2:]
-    if matrices.shape[:-2] != stack:
-        matrices = backend.broadcast(matrices, (*stack, *size))
-    return matrices.reshape(math.prod(stack), *size)
+def _stacked(backend: Backend, array: Array, shape: Shape, stack: Shape) -> Array:
+    size = shape[-2:]
+    if shape[:-2] != stack:
+        array = backend.broadcast(array.reshape(shape), (*stack, *size))
+    return array.reshape(math.prod(stack), *size)
 
 
 def _kernel_for(
@@ -194,8 +171,3 @@ def _kernel_for(
 
 def _backend_named(device: object) -> Backend:
     return registry.backend(Fields("run").one_of("device", device, registry.BACKENDS))
-
-
-def _check_problem(action: str, problem: object) -> None:
-    if not isinstance(problem, Problem):
-        Fields(action).reject("problem", problem, "problem must be a Conv2d or a Matmul")

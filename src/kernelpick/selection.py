@@ -8,6 +8,7 @@ from typing import Any
 
 from .kernels.constraints import DEFAULT, Constraints
 from .kernels.fields import Fields
+from .kernels.operations import checked_problem
 from .kernels.problems import Problem
 from .selector import rules
 from .selector.choice import Choice
@@ -114,8 +115,4 @@ def _checked(action: str, problems: Any) -> list[Problem]:
         Fields(action).reject(
             "problems", problems, "problems must be a workload or a list of problems"
         )
-    listed = list(problems)
-    for problem in listed:
-        if not isinstance(problem, Problem):
-            Fields(action).reject("problem", problem, "problem must be a Conv2d or a Matmul")
-    return listed
+    return [checked_problem(action, problem) for problem in problems]

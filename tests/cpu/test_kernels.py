@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 
 import pytest
-from cases import CONVOLUTIONS, PRODUCTS, check
+from cases import CONVOLUTIONS, check, layouts
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import convolutions, products
@@ -14,7 +14,7 @@ from kernelpick.kernels.constraints import DEFAULT
 from kernelpick.kernels.cpu import _native
 from kernelpick.kernels.dtypes import STORAGE
 from kernelpick.kernels.kernel import ACTIVATIONS
-from kernelpick.kernels.problems import LAYOUTS
+from kernelpick.kernels.operations import OPERATIONS
 
 HOST = registry.backend("cpu").device()
 KERNELS = [kernel for kernel in registry.backend("cpu").kernels() if not kernel.missing()]
@@ -26,7 +26,7 @@ RUNS = [
 
 
 def accepted_cases(kernel, device):
-    cases = CONVOLUTIONS if kernel.op == "conv2d" else PRODUCTS
+    cases = OPERATIONS[kernel.op].cases
     return [problem for problem in cases.values() if not kernel.declines(problem, device)]
 
 
@@ -35,6 +35,8 @@ def problems_for(kernel, device):
     cases = accepted_cases(kernel, device)
     if kernel.op == "matmul":
         return products(min(80, max(min(case.m, case.n, case.k) for case in cases)))
+    if kernel.op != "conv2d":
+        return st.sampled_from(cases)
     if 2 * len(cases) > len(CONVOLUTIONS):
         return convolutions()
     if kernel.family == "winograd":
@@ -55,8 +57,8 @@ def test_cases(kernel, device):
             if not kernel.declines(wide, device):
                 check(kernel, wide, device)
         else:
-            for layout in LAYOUTS:
-                check(kernel, dataclasses.replace(problem, layout=layout), device)
+            for form in layouts(problem):
+                check(kernel, form, device)
 
 
 @pytest.mark.parametrize(("kernel", "device"), RUNS)
@@ -71,13 +73,14 @@ def test_random_problems(kernel, device, data):
     activation = data.draw(st.sampled_from([None, "relu", *ACTIVATIONS]))
     if not kernel.declines(problem, device):
         plan = check(kernel, problem, device, data.draw(st.booleans()), activation, residual)
-        assert getattr(plan._run, "workspace", 0) <= kernel.workspace(problem, device)
+        assert getattr(plan.runner, "workspace", 0) <= kernel.workspace(problem, device)
 
 
 @pytest.mark.parametrize("isa", ["avx512", "avx2", "sse2", "neon"])
 def test_every_problem_has_a_kernel_of_ours(isa):
     device = dataclasses.replace(HOST, isa=isa)
     ours = [kernel for kernel in KERNELS if kernel.family not in ("vendor", "direct")]
-    for case, dtype in itertools.product([*CONVOLUTIONS.values(), *PRODUCTS.values()], STORAGE):
+    every = [case for operation in OPERATIONS.values() for case in operation.cases.values()]
+    for case, dtype in itertools.product(every, STORAGE):
         problem = dataclasses.replace(case, dtype=dtype)
         assert any(not DEFAULT.exclusion(kernel, problem, device) for kernel in ours), problem

@@ -67,6 +67,24 @@ def test_conv2d_keeps_the_layout_and_sees_new_weights(api):
         np.testing.assert_array_equal(y.get(), expected)
 
 
+def test_writing_to_a_tensor_changes_its_version(api):
+    torch, product = driver.torch(), Matmul(8, 8, 8)
+    a, x, weight, c, y = (
+        torch.as_tensor(torch.ones(shape), device="cuda")
+        for shape in [(8, 8), (1, 8, 4, 4), (8, 8, 1, 1), (8, 8), (1, 8, 4, 4)]
+    )
+    kernel, conv = "cuda.implicit_gemm.simt.128x64", Conv2d(x.shape, weight.shape)
+    for out, write in [
+        (c, lambda: api.matmul(a, a, c, TILED)),
+        (c, lambda: api.plan(product, kernel=TILED)(a, a, c)),
+        (y, lambda: api.conv2d(x, weight, kernel=kernel, out=y)),
+        (y, lambda: api.plan(conv, weight, kernel=kernel)(x, y)),
+    ]:
+        before = out._version
+        write()
+        assert out._version > before and (out.cpu() == 8).all()
+
+
 def test_a_pytorch_model_runs_on_the_gpu(api, hardware):
     if not hardware:
         pytest.skip("it needs torch's CUDA build")

@@ -14,9 +14,8 @@ from kernelpick.kernels.constraints import DEFAULT, Constraints
 from kernelpick.kernels.cuda import BACKEND, arrays, driver, programs, tiling
 from kernelpick.kernels.devices import Device
 from kernelpick.kernels.errors import DataError, DeviceError, OperandError
-from kernelpick.kernels.operations import Matmul
+from kernelpick.kernels.operations import Matmul, make_plan
 from kernelpick.kernels.operations.matmul.reference import matmul_reference
-from kernelpick.kernels.plans import make_plan
 
 TILED = zoo.KERNELS["cuda.gemm.simt.64x64"]
 PROBLEM = Matmul(24, 40, 16)

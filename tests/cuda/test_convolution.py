@@ -12,8 +12,7 @@ from kernelpick.kernels import dtypes
 from kernelpick.kernels.constraints import DEFAULT, Constraints
 from kernelpick.kernels.cuda import BACKEND, convolution, driver
 from kernelpick.kernels.errors import DeviceError
-from kernelpick.kernels.operations import Conv2d
-from kernelpick.kernels.plans import make_plan
+from kernelpick.kernels.operations import Conv2d, make_plan
 from kernelpick.kernels.problems import LAYOUTS
 from kernelpick.training_data.networks import NETWORKS, im2win_layers
 

@@ -10,8 +10,7 @@ import zoo
 from kernelpick.kernels import dtypes
 from kernelpick.kernels.constraints import DEFAULT
 from kernelpick.kernels.cuda import BACKEND, arrays, driver
-from kernelpick.kernels.operations import Matmul
-from kernelpick.kernels.plans import make_plan
+from kernelpick.kernels.operations import Matmul, make_plan
 
 
 def result_of(plan, *operands):
@@ -39,6 +38,24 @@ def test_awkward_operands_give_what_plain_ones_do(name, disguise, gpu):
     kernel, problem = zoo.smallest(name, gpu)
     awkward = zoo.Call(kernel, problem, gpu, disguise)
     awkward.check(awkward())
+
+
+@pytest.mark.parametrize("name", zoo.KERNELS)
+def test_the_stride_of_an_axis_of_size_one_means_nothing(name, gpu):
+    def idle(array):
+        return array.view([(size, -48 if size == 1 else stride) for size, stride in array.axes()])
+
+    kernel, problem = zoo.smallest(name, gpu)
+    if name in zoo.MATMUL:
+        sides = ({"m": 1, "k": 1}, {"n": 1}, {})
+        thinner = [zoo.changed(problem, batch=batch, **side) for batch in (1, 2) for side in sides]
+        problems = [each for each in thinner if zoo.accepts(kernel, each, gpu)][:2]
+    else:
+        problems = [problem]
+    assert problems
+    for thin in problems:
+        call = zoo.Call(kernel, thin, gpu, idle)
+        call.check(call())
 
 
 @pytest.mark.parametrize("name", zoo.KERNELS)

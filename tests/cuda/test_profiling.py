@@ -9,8 +9,7 @@ from simulator import fake_cupy
 
 from kernelpick.kernels.cuda import BACKEND, arrays, programs
 from kernelpick.kernels.errors import DeviceError
-from kernelpick.kernels.operations import Conv2d, Matmul
-from kernelpick.kernels.plans import make_plan
+from kernelpick.kernels.operations import Conv2d, Matmul, make_plan
 from kernelpick.selector.profiling.measure import measure
 
 PROBLEM = Matmul(64, 64, 64)

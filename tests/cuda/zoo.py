@@ -11,11 +11,9 @@ from kernelpick.kernels import dtypes
 from kernelpick.kernels.constraints import ANY_ERROR
 from kernelpick.kernels.cuda import BACKEND, arrays
 from kernelpick.kernels.kernel import ACTIVATIONS
-from kernelpick.kernels.operations import Conv2d, Matmul, problem_from_dict
-from kernelpick.kernels.operations.conv2d.reference import conv2d_reference
-from kernelpick.kernels.operations.matmul.reference import matmul_reference
-from kernelpick.kernels.plans import make_plan
-from kernelpick.kernels.problems import LAYOUTS
+from kernelpick.kernels.operations import OPERATIONS, Conv2d, Matmul, problem_from_dict
+from kernelpick.kernels.operations.operation import widened
+from kernelpick.kernels.strides import strides_of
 
 TURING, *_, HOPPER = BACKEND.described()
 
@@ -54,8 +52,7 @@ def accepts(kernel, problem, device):
 
 def forms(kernel, problem, device):
     """The problem in each dtype and layout in which the kernel takes it."""
-    layouts = [{"layout": layout} for layout in LAYOUTS] if problem.op == "conv2d" else [{}]
-    every = (changed(problem, dtype=dtype, **more) for dtype in dtypes.STORAGE for more in layouts)
+    every = (changed(form, dtype=d) for d in dtypes.STORAGE for form in cases.layouts(problem))
     return [form for form in every if accepts(kernel, form, device)]
 
 
@@ -70,7 +67,7 @@ def in_few_groups(problem, most=5):
 
 def enrolled(kernel, device):
     """(name, problem, options of `check`) for one form of each case that the kernel takes."""
-    table = PRODUCTS if kernel.op == "matmul" else CONVOLUTIONS
+    table = {"matmul": PRODUCTS, "conv2d": CONVOLUTIONS}.get(kernel.op, OPERATIONS[kernel.op].cases)
     if kernel.family in ("implicit_gemm", "im2win"):
         table = {name: in_few_groups(problem) for name, problem in table.items()}
     taken = ((name, forms(kernel, problem, device)) for name, problem in table.items())
@@ -113,7 +110,7 @@ _SMALL = [
 def smallest(name, device):
     """The kernel, and a small problem that it takes."""
     kernel = KERNELS[name]
-    for problem in _SMALL:
+    for problem in (*_SMALL, *OPERATIONS[kernel.op].cases.values()):
         if problem.op == kernel.op and forms(kernel, problem, device):
             return taken_by(name, problem, device)
     return pytest.skip(f"{device.name} cannot run it")
@@ -124,28 +121,21 @@ class Call:
 
     def __init__(self, kernel, problem, device, disguise=lambda array: array):
         self.kernel, self.problem = kernel, problem
-        rng, dtype, layout = np.random.default_rng(0), problem.dtype, getattr(problem, "layout", "")
-        if problem.op == "conv2d":
-            first = cases.random_array(rng, problem.input, dtype, layout)
-            second = cases.random_array(rng, problem.weight, dtype)
-        else:
-            batch, m, n = problem.output
-            first = cases.random_matrices(rng, batch, m, problem.k, dtype, problem.trans_a)
-            second = cases.random_matrices(rng, batch, problem.k, n, dtype, problem.trans_b)
-        bias = cases.random_array(rng, (problem.output[1 if layout else 2],), dtype)
-        self.hosts = [first, second, bias]
-        *self.operands, self.bias = (disguise(BACKEND.upload(array)) for array in self.hosts)
-        self.weight = self.operands.pop() if layout or problem.constant_b else None
-        self.out = disguise(arrays.empty(problem.output, dtype, layout))
-        self.plan = make_plan(kernel, problem, device, self.weight, self.bias)
+        self._named = cases.random_operands(np.random.default_rng(0), problem, ["bias"])
+        self.hosts = list(self._named.values())
+        on_gpu = {name: disguise(BACKEND.upload(array)) for name, array in self._named.items()}
+        self.plan, given = cases.planned(kernel, problem, device, on_gpu)
+        self.operands, self.bias = list(given.values()), on_gpu.pop("bias", None)
+        self.weight = next((array for name, array in on_gpu.items() if name not in given), None)
+        result = problem.result
+        self.out = disguise(arrays.allocate(result.shape, strides_of(result), result.dtype))
 
     def __call__(self):
         return dtypes.widen(BACKEND.download(self.plan(*self.operands, out=self.out)))
 
     def reference(self, first):
-        if self.problem.op == "conv2d":
-            return conv2d_reference(self.problem, first, *self.hosts[1:])
-        return matmul_reference(first, *self.hosts[1:])
+        named = self._named | {self.problem.operands[0].name: first}
+        return OPERATIONS[self.problem.op].reference(self.problem, widened(named))
 
     def check(self, result, scale=1):
         """`scale` is what the first operand was multiplied by."""

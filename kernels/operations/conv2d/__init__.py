@@ -1,8 +1,93 @@
 """2-D convolution."""
 
-from ..operation import Operation
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ...dtypes import ITEMSIZE
+from ...problems import LAYOUTS, Values
+from ..operation import SIZE_SCHEMA, Operation, array_schema, shape_text
+from ..projection import Projection
+from . import sampling
+from .cases import CONVOLUTIONS
+from .columns import SIZES, SPREAD_FIELDS, gathered, spread
+from .plan import ConvPlan
 from .problem import Conv2d
+from .reference import conv2d_projection, conv2d_reference
+
+_PAIR = {"anyOf": [SIZE_SCHEMA, array_schema(SIZE_SCHEMA, 2)]}
+_PADDING = {"anyOf": [SIZE_SCHEMA, array_schema(_PAIR, 2), {"enum": ["same", "valid"]}]}
+_FIELD_SCHEMAS = {
+    "input": {"title": "Input N, C, H, W", **array_schema(SIZE_SCHEMA, 4)},
+    "weight": {"title": "Weight K, C/g, R, S", **array_schema(SIZE_SCHEMA, 4)},
+    "stride": _PAIR,
+    "padding": _PADDING,
+    "dilation": _PAIR,
+    "layout": {"enum": list(LAYOUTS)},
+}
 
 
 class Conv2dOperation(Operation[Conv2d]):
     problem_class = Conv2d
+    cases = CONVOLUTIONS
+    plan_class = ConvPlan
+    example = Conv2d((1, 64, 56, 56), (64, 64, 3, 3), padding=1, layout="nhwc")
+    released_fields = ("stride", "padding", "dilation", "groups", "dtype", "layout")
+    field_schemas = _FIELD_SCHEMAS
+    bias_axis = 1
+    timed_options = ("bias",)
+    shares = sampling.SHARES
+    arbitrary_share = 0
+    axes = ("output pixels, all images", "multiplications for each pixel")
+
+    kind = staticmethod(sampling.kind)
+    neighbour = staticmethod(sampling.neighbour)
+    arbitrary = staticmethod(sampling.arbitrary)
+
+    def reference(
+        self, problem: Conv2d, arrays: Mapping[str, Values], activation: str | None = None
+    ) -> Values:
+        return conv2d_reference(problem, activation=activation, **arrays)
+
+    def projection(self, problem: Conv2d, arrays: Mapping[str, Values]) -> Projection:
+        return conv2d_projection(problem, **arrays)
+
+    @property
+    def columns(self) -> Mapping[str, Any]:
+        whole = {name: kind for name, kind in self.fields.items() if name not in SPREAD_FIELDS}
+        return dict.fromkeys(SIZES, int) | whole
+
+    def to_row(self, problem: Conv2d) -> dict[str, Any]:
+        return {"max_pool": False} | super().to_row(problem) | spread(problem)
+
+    def from_row(self, row: Mapping[str, Any]) -> Conv2d:
+        return super().from_row(gathered(row))
+
+    def words(self, problem: Conv2d) -> list[str]:
+        words = [shape_text(problem.input), "*", shape_text(problem.weight)]
+        for name, values, default in (
+            ("stride", problem.stride, 1),
+            ("pad", problem.padding[0] + problem.padding[1], 0),
+            ("dilation", problem.dilation, 1),
+            ("groups", (problem.groups,), 1),
+        ):
+            if set(values) != {default}:
+                words += [name, ",".join(map(str, values[:1] if len(set(values)) == 1 else values))]
+        return words + ["max_pool"] * problem.max_pool + ["nhwc"] * (problem.layout == "nhwc")
+
+    def declines_users_kernels(self, problem: Conv2d) -> str | None:
+        return "it cannot pool" if problem.max_pool else None
+
+    def largest_bytes(self, problem: Conv2d) -> int:
+        """Some kernels make a padded copy of the input."""
+        n, c, *extents = problem.input
+        padded = (extent + sum(p) for extent, p in zip(extents, problem.padding, strict=True))
+        return max(problem.nbytes, n * c * math.prod(padded) * ITEMSIZE[problem.dtype])
+
+    def layer(self, problem: Conv2d) -> str:
+        geometry = (problem.stride, problem.padding, problem.dilation, problem.groups)
+        return repr((problem.input[1:], problem.weight, *geometry))
+
+    def position(self, problem: Conv2d) -> tuple[float, float]:
+        n, k, height, width = problem.unpooled
+        return n * height * width, k * problem.depth

@@ -1,10 +1,13 @@
 """The convolution in float64, written for clarity."""
 
+import dataclasses
+
 import numpy as np
 
 from ...activations import activate
 from ...dtypes import widen
 from ...problems import Values
+from ..projection import Projection, random_signs
 from .problem import Conv2d
 
 
@@ -46,3 +49,23 @@ def max_pool(y: Values) -> Values:
     whole = y[:, :, : height // 2 * 2, : width // 2 * 2]
     pooled: Values = whole.reshape(n, k, height // 2, 2, width // 2, 2).max(axis=(3, 5))
     return pooled
+
+
+def conv2d_projection(problem: Conv2d, x: Values, weight: Values, bias: Values) -> Projection:
+    if problem.max_pool:  # Not linear, so there is no short cut.
+        return Projection(conv2d_reference(problem, x, weight, bias))
+    groups, width = problem.groups, problem.weight[0] // problem.groups
+    signs = random_signs(width).T
+    filters, offsets = (
+        (signs @ widen(array).reshape(groups, width, -1)).reshape(-1, *array.shape[1:])
+        for array in (weight, bias)
+    )
+
+    def project(y: Values) -> Values:
+        if width == 1:
+            return np.asarray(y * signs[0, 0])
+        n, _, *image = y.shape
+        return np.asarray(signs @ y.reshape(n, groups, width, -1)).reshape(n, -1, *image)
+
+    fewer = dataclasses.replace(problem, weight=filters.shape)
+    return Projection(conv2d_reference(fewer, x, filters, offsets), project, width)

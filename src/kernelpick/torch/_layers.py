@@ -15,8 +15,8 @@ from torch.nn import functional
 from ..kernels import registry
 from ..kernels.constraints import DEFAULT, Constraints
 from ..kernels.errors import DeviceError, NoKernelError, ProblemError
-from ..kernels.operations import Conv2d, Matmul
-from ..kernels.plans import Plan, make_plan
+from ..kernels.operations import Conv2d, Matmul, make_plan
+from ..kernels.plans import Plan
 from ..kernels.problems import Problem, Shape
 from ..kernels.strides import dense_strides
 from . import _choosing
@@ -117,7 +117,7 @@ class Layer(Operation):
         planned = problem.output, dense_strides(problem.output, 1, layout)
         return Task(
             *self._result(problem, *operands),
-            run=plan._run if direct else functools.partial(_through_plan, plan),
+            run=plan.runner if direct else functools.partial(_through_plan, plan),
             takes_arrays=direct,
             arrange=functools.partial(self._arrange, problem),
             target=lambda result: result.as_strided(*planned),

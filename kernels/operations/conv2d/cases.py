@@ -1,0 +1,42 @@
+"""Convolutions that every kernel must get right."""
+
+from .problem import Conv2d
+
+# The first six have each broken another library.
+CONVOLUTIONS = {
+    "padding beyond the filter": Conv2d((16, 3, 10, 10), (5, 3, 1, 1), padding=1),
+    "uneven padding": Conv2d((1, 1, 6, 6), (1, 1, 3, 3), 2, ((0, 1), (0, 1))),
+    "same with two dilations": Conv2d((1, 3, 28, 31), (8, 3, 3, 5), 1, "same", (2, 3)),
+    "dilated depthwise": Conv2d((1, 4, 5, 5), (4, 1, 3, 3), 1, 2, 2, groups=4),
+    "depthwise multiplier": Conv2d((1, 4, 4, 4), (8, 1, 2, 2), groups=4),
+    "one input channel": Conv2d((1, 1, 100, 100), (64, 1, 3, 3), padding=1),
+    "3x3 padded beyond the filter": Conv2d((2, 5, 4, 3), (7, 5, 3, 3), 1, ((4, 3), (0, 5))),
+    "3x3 on one pixel": Conv2d((3, 17, 1, 1), (33, 17, 3, 3), padding=1),
+    "3x3 on three channels": Conv2d((1, 3, 16, 16), (8, 3, 3, 3), padding=1),
+    "3x3 in whole vectors": Conv2d((2, 32, 12, 12), (64, 32, 3, 3), padding=1),
+    "3x3 past every tile": Conv2d((3, 67, 13, 19), (131, 67, 3, 3), padding=1),
+    "3x3 deep": Conv2d((1, 520, 7, 7), (80, 520, 3, 3), padding=1),
+    "3x3 strided": Conv2d((2, 24, 17, 20), (40, 24, 3, 3), 2, 1),
+    "3x3 dilated": Conv2d((2, 20, 15, 14), (24, 20, 3, 3), 1, (2, 3), (2, 3)),
+    "3x3 pooled": Conv2d((2, 19, 13, 14), (21, 19, 3, 3), padding=1, max_pool=True),
+    "5x5": Conv2d((2, 18, 11, 13), (35, 18, 5, 5), padding=2),
+    "5x5 strided": Conv2d((2, 18, 21, 13), (35, 18, 5, 5), 2, 2),
+    "1x3": Conv2d((2, 18, 8, 15), (20, 18, 1, 3), padding=(0, 1)),
+    "3x1": Conv2d((2, 18, 15, 8), (20, 18, 3, 1), padding=(1, 0)),
+    "1x7": Conv2d((2, 18, 9, 17), (20, 18, 1, 7), padding=(0, 3)),
+    "7x1": Conv2d((2, 18, 17, 9), (20, 18, 7, 1), padding=(3, 0)),
+    "7x7 stem": Conv2d((2, 3, 33, 38), (64, 3, 7, 7), 2, 3),
+    "patches": Conv2d((1, 3, 32, 48), (24, 3, 16, 16), 16),
+    "1x1": Conv2d((2, 70, 9, 11), (83, 70, 1, 1)),
+    "1x1 strided": Conv2d((2, 48, 9, 10), (96, 48, 1, 1), 2),
+    "1x1 deep": Conv2d((1, 2100, 3, 3), (20, 2100, 1, 1)),
+    "depthwise 3x3": Conv2d((2, 37, 15, 23), (37, 1, 3, 3), 1, 1, groups=37),
+    "depthwise 5x5 strided": Conv2d((2, 48, 15, 22), (48, 1, 5, 5), 2, 2, groups=48),
+    "depthwise 7x7": Conv2d((1, 32, 14, 7), (32, 1, 7, 7), 1, 3, groups=32),
+    "groups of four": Conv2d((2, 40, 9, 15), (40, 4, 3, 3), 1, 1, groups=10),
+    "groups of eight strided": Conv2d((1, 64, 12, 13), (64, 8, 3, 3), 2, 1, groups=8),
+    "groups of two": Conv2d((1, 22, 6, 31), (22, 2, 3, 3), 1, 1, groups=11),
+    "groups of sixteen": Conv2d((2, 48, 5, 27), (48, 16, 3, 3), 1, 1, groups=3),
+    "groups of sixteen strided": Conv2d((1, 32, 6, 15), (32, 16, 2, 3), 2, 1, groups=2),
+    "two wide groups": Conv2d((2, 38, 9, 9), (46, 19, 3, 3), 1, 1, groups=2),
+}
