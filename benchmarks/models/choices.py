@@ -60,7 +60,7 @@ def in_model(model: nn.Module, run: Callable[[], object], problems: list[Problem
         for table, times in zip(tables, (once, looped), strict=True):
             totals: dict[tuple[Problem, str], float] = defaultdict(float)
             for step, ms in times.items():
-                if step.task and (plan := step.task.plan):
+                if step.prepared and (plan := step.prepared.plan):
                     totals[plan.problem, plan.kernel] += ms
             for (problem, kernel), ms in totals.items():
                 table[problem].setdefault(kernel, ms)

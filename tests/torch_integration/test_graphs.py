@@ -183,7 +183,7 @@ def test_graph(name, check, steps, monkeypatch):
     model, x = Net(function).eval(), torch.randn(2, 8, 10, 12)
     fast = optimize(model, (x,))
     assert [described(step) for step in steps] == expected
-    assert all(step.task.plan for step in steps if isinstance(step.operation, _layers.Layer))
+    assert all(step.prepared.plan for step in steps if isinstance(step.operation, _layers.Layer))
     for shape in (x.shape, (3, 8, 7, 9), x.shape):
         check(fast, model, torch.randn(shape))
     # A GPU's tensors go through each plan's own call, into memory from PyTorch's allocator.
@@ -199,7 +199,9 @@ def test_other_dtypes(dtype, tolerance, check, steps):
     model = Net(lambda m, x: m.linear(m.b(residual(m, x)))).eval().to(dtype)
     x = torch.randn(2, 8, 8, 8, dtype=dtype)
     check(optimize(model, (x,)), model, x, tolerance=tolerance)
-    assert {step.task.plan.problem.dtype for step in steps} == {str(dtype).removeprefix("torch.")}
+    assert {step.prepared.plan.problem.dtype for step in steps} == {
+        str(dtype).removeprefix("torch.")
+    }
 
 
 @pytest.mark.parametrize("options", [{}, {"scale": 0.7}, {"is_causal": True}, {"enable_gqa": True}])
@@ -212,7 +214,7 @@ def test_attention(options, check, steps):
 
     model, x = Net(attend).eval(), torch.randn(2, 270, 3, 4, 64)
     fast = optimize(model, x)
-    assert [bool(step.task) for step in steps] == [True] * (options.keys() <= {"scale"})
+    assert [bool(step.prepared) for step in steps] == [True] * (options.keys() <= {"scale"})
     for tokens in (270, 12, 291):
         check(fast, model, torch.randn(3, tokens, 3, 4, 64))
 

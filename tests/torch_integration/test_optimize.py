@@ -1,6 +1,7 @@
 """The promises of `optimize` and the back end: weights, sizes, threads and gradients."""
 
 import copy
+import functools
 import gc
 import pickle
 import weakref
@@ -13,11 +14,11 @@ from torch._dynamo.utils import counters
 from torch.autograd import forward_ad
 
 from kernelpick.kernels import registry
-from kernelpick.kernels.errors import KernelpickWarning, OperandError
+from kernelpick.kernels.errors import DeviceError, KernelpickWarning, OperandError
 from kernelpick.selector.choice import Alternative, Choice
 from kernelpick.selector.dispatch import Selector
 from kernelpick.selector.workloads.recording import record
-from kernelpick.torch import _layers, _program, _tiny, explain, optimize
+from kernelpick.torch import _program, _tiny, explain, optimize
 
 
 def network():
@@ -144,7 +145,7 @@ def test_weights_are_transformed_again_only_for_a_size_that_recurs(monkeypatch, 
     for _ in range(_program.SETTLE_AFTER + 2):
         check(fast, model, torch.randn(1, 16, 9, 9))
     expected = [old.name] * (1 + _program.SETTLE_AFTER) + [new.name] * 2
-    assert [step.task.plan.kernel for step in steps] == expected
+    assert [step.prepared.plan.kernel for step in steps] == expected
 
 
 @pytest.mark.parametrize(("vendor", "kept"), [("torch", False), ("numpy", True)])
@@ -154,7 +155,7 @@ def test_a_product_that_pytorch_does_faster_stays_with_it(vendor, kept, monkeypa
     monkeypatch.setattr(Selector, "select", lambda *_: choice)
     model, x = nn.Sequential(nn.Linear(8, 8), nn.GELU()).eval(), torch.randn(4, 8)
     check(optimize(model, x), model, x)
-    assert (steps[0].task is not None) == kept
+    assert (steps[0].prepared is not None) == kept
 
 
 @pytest.mark.parametrize(
@@ -201,18 +202,6 @@ def test_threads_share_a_model(x):
     with ThreadPoolExecutor(10) as pool:
         results = list(pool.map(torch.no_grad()(fast), inputs))
     torch.testing.assert_close(torch.cat(results), model(inputs[:, 0]), atol=1e-5, rtol=0)
-
-
-def test_the_number_of_threads_is_followed(x, check, monkeypatch):
-    model, before, seen = network(), torch.get_num_threads(), []
-    fast, make_plan = optimize(model, x), _layers.make_plan
-    monkeypatch.setattr(_layers, "make_plan", lambda *a: seen.append(a[2].threads) or make_plan(*a))
-    try:
-        torch.set_num_threads(before + 1)
-        check(fast, model, x)
-    finally:
-        torch.set_num_threads(before)
-    assert set(seen) == {before + 1}
 
 
 @both
@@ -333,3 +322,71 @@ def test_explain_and_record_see_the_problems_that_run(x, capsys):
         assert f"{report.kernel} " in line
         assert f" {report.source} " in line
         assert line.endswith(f"{report.pytorch_ms / report.time_ms:.2f}x")
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model, x: optimize(model, x, max_error=1e-12),
+        lambda model, x: torch.compile(model, backend="kernelpick", options={"max_error": 1e-12}),
+    ],
+)
+def test_limits_that_no_kernel_meets_are_warned_of_once(wrap, x, check):
+    model = network()
+    with pytest.warns(KernelpickWarning, match="PyTorch runs each layer.*max_error") as caught:
+        fast = wrap(model, x)
+        check(fast, model, x)
+    assert [each.category for each in caught].count(KernelpickWarning) == 1
+    check(fast, model, x)
+
+
+@both
+def test_a_device_that_cannot_be_used_is_warned_of(wrap, x, check, monkeypatch):
+    def missing():
+        raise DeviceError("CuPy is not installed")
+
+    monkeypatch.setattr(registry.backend("cpu"), "device", missing)
+    model = network()
+    with pytest.warns(KernelpickWarning, match="PyTorch runs each layer.*CuPy is not installed"):
+        check(wrap(model, x), model, x)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.* is deprecated")
+def test_torchscript_is_refused_but_may_be_a_part(x, check):
+    for scripted in (torch.jit.script(network()), torch.jit.trace(network(), x)):
+        with pytest.raises(OperandError, match="cannot optimize a TorchScript module"):
+            optimize(scripted, x)
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), scripted).eval()
+    check(optimize(model, x), model, x)
+
+
+@pytest.mark.parametrize("decorate", [lambda f: f, functools.partial, torch.no_grad()])
+def test_its_forward_can_replace_the_models(decorate, x, check, steps):
+    model = network()
+    twin = copy.deepcopy(model)
+    for _ in range(2):  # As after a tune.
+        fast = optimize(model, x)
+        model.forward = decorate(fast.forward)
+    for module in (model, fast):
+        steps.clear()
+        check(module, twin, x)
+        assert len(steps) == 3
+    for module in (model, twin):
+        module.register_forward_hook(lambda module, args, y: y + 1)
+    check(model, twin, x)
+    check(fast, twin, x)
+
+
+def test_a_model_whose_forward_was_replaced_trains_and_nests(x, check):
+    model = network()
+    twin, fast = copy.deepcopy(model), optimize(model, x)
+    model.forward = fast.forward
+    assert [report.name for report in explain(fast)] == ["0", "3", "4"]
+    with pytest.raises(OperandError, match="forward was replaced"):
+        copy.deepcopy(model)
+    check(optimize(nn.Sequential(model).eval(), x), twin, x)
+    for training in (False, True):
+        found = [
+            torch.autograd.grad(m.train(training)(x).sum(), m[3].weight) for m in (model, twin)
+        ]
+        torch.testing.assert_close(*found)

@@ -12,7 +12,7 @@ from torch.nn import functional
 from ..kernels.constraints import DEFAULT, Constraints
 from ..kernels.strides import dense_strides
 from ._layers import Product
-from ._operations import Operation, Task
+from ._operations import FusedOp, PreparedCall
 
 # PyTorch's fused kernel never stores the scores, and is one call for the whole batch. So it keeps
 # the sequences whose scores would leave the cache, and those with too little work for five calls.
@@ -32,7 +32,7 @@ _SCRATCH = _Scratch()
 
 
 @dataclass(eq=False)
-class Attention(Operation):
+class Attention(FusedOp):
     """The operands are queries, keys and values, each (batch, heads, tokens, width)."""
 
     scale: float | None
@@ -44,15 +44,15 @@ class Attention(Operation):
         q, k, v = operands
         return functional.scaled_dot_product_attention(q, k, v, scale=self.scale)
 
-    def task(self, operands: Sequence[Tensor], thrifty: bool) -> Task | None:
+    def prepare(self, operands: Sequence[Tensor], reuse_weights: bool) -> PreparedCall | None:
         q, k, v = operands
         (batch, heads, queries, width), keys = q.shape, k.shape[2]
         alike = k.shape == (batch, heads, keys, width) and v.shape[:3] == k.shape[:3]
         if not (alike and batch and width >= _LEAST_WIDTH and heads * queries * keys in _SCORES):
             return None
         product = Product(constraints=self.constraints)
-        score = product.task((q[0], k[0].mT), thrifty)
-        mix = product.task((q.new_empty(heads, queries, keys), v[0]), thrifty)
+        score = product.prepare((q[0], k[0].mT), reuse_weights)
+        mix = product.prepare((q.new_empty(heads, queries, keys), v[0]), reuse_weights)
         if not (score and mix):
             return None  # PyTorch's products are the faster.
         plans: Any = score.plan, mix.plan
@@ -69,4 +69,4 @@ class Attention(Operation):
         shape = (batch, *mix.shape)
         stored = dense_strides(tuple(shape[axis] for axis in self.order), 1)
         strides = tuple(stored[self.order.index(axis)] for axis in range(4))
-        return Task(shape, strides, run, False, plan=score.plan, choice=score.choice)
+        return PreparedCall(shape, strides, run, False, plan=score.plan, choice=score.choice)

@@ -9,7 +9,7 @@ import torch
 
 from ..kernels import registry
 from ..kernels.constraints import Constraints
-from ..kernels.devices import Device, device_name
+from ..kernels.devices import Device
 from ..kernels.kernel import Kernel
 from ..kernels.problems import Problem
 from ..selector.choice import Alternative, Choice
@@ -26,17 +26,6 @@ class Pick(NamedTuple):
     kernel: Kernel[Any]
     choice: Choice
     provisional: bool = False
-
-
-def current_device(backend: str) -> Device:
-    device = registry.backend(backend).device()
-    return _with_threads(device, torch.get_num_threads()) if backend == "cpu" else device
-
-
-@functools.cache
-def _with_threads(host: Device, threads: int) -> Device:
-    name = device_name(host.processor, host.isa, f"{threads}t")
-    return dataclasses.replace(host, name=name, threads=threads)
 
 
 def choose(

@@ -21,10 +21,10 @@ from ._fusion import fuse
 from ._layers import Convolution, Upsampling
 from ._moves import Join, MaxPool
 from ._opening import open_calls
-from ._program import Operations, Program
-from ._steps import Site
+from ._program import FusedOpCache, Program
+from ._steps import CallSite
 
-_SHARED = Operations()
+_SHARED = FusedOpCache()
 _BATCH_NORM = "input running_mean running_var weight bias training"
 _LAYERS_WITH_FLOATS = ("batch_norm", "layer_norm", "hardtanh", "dropout")
 # Random numbers are drawn in memory order, and channels-last statistics lose digits.
@@ -55,7 +55,7 @@ def compile_graph(
     module: GraphModule,
     example_inputs: Sequence[Any],
     constraints: Constraints,
-    operations: Operations,
+    operations: FusedOpCache,
 ) -> Callable[..., Any]:
     # The selector answers fastest for this very object.
     constraints = DEFAULT if constraints == DEFAULT else constraints
@@ -141,13 +141,13 @@ def _keep_layouts(graph: Graph, transparent: bool) -> None:
     """
     moved: set[Node] = set()
     for node in list(graph.nodes):
-        recipe = node.meta.get("operation")
-        if recipe and recipe.kind in (Convolution, Upsampling, Join, MaxPool):
+        spec = node.meta.get("operation")
+        if spec and spec.kind in (Convolution, Upsampling, Join, MaxPool):
             moved.add(node)
-        elif not recipe and transparent and _is_layout_bound(node):
+        elif not spec and transparent and _is_layout_bound(node):
             for operand in moved.intersection(node.all_input_nodes):
                 _restore(graph, operand, node)
-        elif (not recipe or recipe.kind is Attention) and moved.intersection(node.all_input_nodes):
+        elif (not spec or spec.kind is Attention) and moved.intersection(node.all_input_nodes):
             moved.add(node)
             if transparent and _calls.name(node) in ("view", "view_as"):
                 _view_to_reshape(node)
@@ -193,14 +193,14 @@ def _in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
     return torch.empty_permuted(tensor.shape, order, **like).copy_(tensor)
 
 
-def _call_steps(graph: Graph, transparent: bool) -> list[tuple[Any, Site]]:
-    """Makes the graph take a list of steps before its inputs, and call one for each recipe."""
-    aliasing, nodes, layers = Aliasing(graph), list(graph.nodes), list[tuple[Any, Site]]()
+def _call_steps(graph: Graph, transparent: bool) -> list[tuple[Any, CallSite]]:
+    """Makes the graph take a list of steps before its inputs, and call one for each spec."""
+    aliasing, nodes, layers = Aliasing(graph), list(graph.nodes), list[tuple[Any, CallSite]]()
     numbers: dict[Node, int] = {}
     with graph.inserting_before(nodes[0]):
         steps = graph.placeholder("kernelpick_steps")
     for position, node in enumerate(nodes):
-        if recipe := node.meta.get("operation"):
+        if spec := node.meta.get("operation"):
             reusable = transparent and not aliasing.escapes(node)
             life = (position, aliasing.last_use[node]) if reusable else None
             sources = tuple(map(numbers.get, node.args))
@@ -208,5 +208,5 @@ def _call_steps(graph: Graph, transparent: bool) -> list[tuple[Any, Site]]:
             with graph.inserting_before(node):
                 step = graph.call_function(operator.getitem, (steps, len(layers)))
             node.target, node.args = operator.call, (step, *node.args)
-            layers.append((recipe, Site(recipe.title, sources, life)))
+            layers.append((spec, CallSite(spec.title, sources, life)))
     return layers

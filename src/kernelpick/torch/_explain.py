@@ -1,4 +1,4 @@
-"""`explain`: what each layer runs on, and what that gains."""
+"""Reports what each layer runs on, and what that gains."""
 
 import re
 import statistics
@@ -6,21 +6,16 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..kernels.errors import OperandError
 from ..kernels.problems import Problem
 from ..selector.workloads.summary import label
 from ._attention import Attention
-from ._gradients import copied
 from ._moves import MaxPool
-from ._optimized import Optimized, as_inputs, inference, optimize
 from ._program import SETTLE_AFTER, interceptor
 from ._steps import Step
-from ._tiny import elements
 
 _RUNS = 5
 
@@ -43,34 +38,13 @@ class LayerReport:
         return self.pytorch_ms / self.time_ms
 
 
-def explain(model: nn.Module, example_inputs: Any = None) -> list[LayerReport]:
-    """Prints and returns each layer's kernel, source, time and gain over eager PyTorch.
-
-    `model` is what `optimize` or `torch.compile` returned, or a plain module. The inputs default to
-    those given to `optimize`.
-    """
-    if example_inputs is not None:
-        inputs = as_inputs(example_inputs)
-    elif isinstance(model, Optimized):
-        inputs = model._example
-    else:
-        raise OperandError("cannot explain this model without example_inputs")
-    if not isinstance(model, Optimized):
-        model = optimize(model, example_inputs)
-
-    def run() -> None:
-        model._infer(*copied(inputs))
-
-    with inference(model):
-        for _ in range(SETTLE_AFTER + 1):
-            run()
-        ours = time_steps(run, Step.__call__)
-        theirs = time_steps(run, lambda step, *operands: step.operation.reference(*operands))
-    reports = [_report(step, ms, theirs[step]) for step, ms in ours.items() if step in theirs]
-    print(_table(reports))
-    if reports and elements(*inputs) <= model._tiny:
-        print("PyTorch runs inputs this small: entering the graph costs more than the layers gain.")
-    return reports
+def report_layers(run: Callable[[], object]) -> list[LayerReport]:
+    """Times the layers that `run` calls, on their kernels and on PyTorch."""
+    for _ in range(SETTLE_AFTER + 1):
+        run()
+    ours = time_steps(run, Step.__call__)
+    theirs = time_steps(run, lambda step, *operands: step.operation.reference(*operands))
+    return [_report(step, ms, theirs[step]) for step, ms in ours.items() if step in theirs]
 
 
 def time_steps(run: Callable[[], object], call: Callable[..., Tensor]) -> dict[Step, float]:
@@ -99,18 +73,22 @@ def _clock(after: Tensor) -> float:
 
 
 def _report(step: Step, time_ms: float, pytorch_ms: float) -> LayerReport:
-    path = re.sub(r"^[LG]\['\w+'\]|\._modules|getattr\(|[\"')\]]", "", step.site.title)
-    name, task = re.sub(r"\[|, ", ".", path).strip(".") or "model", step.task
-    if task and task.plan and task.choice:
+    path = re.sub(r"^[LG]\['\w+'\]|\._modules|\.__self__|getattr\(|[\"')\]]", "", step.site.title)
+    name, prepared = re.sub(r"\[|, ", ".", path).strip(".") or "model", step.prepared
+    if prepared and prepared.plan and prepared.choice:
         # Attention is shown by its first product, whose prediction is not the layer's.
         whole = not isinstance(step.operation, Attention)
-        answer = task.choice.kernel, task.choice.source, task.choice.predicted_ms if whole else None
-        return LayerReport(name, task.plan.problem, *answer, time_ms, pytorch_ms)
+        answer = (
+            prepared.choice.kernel,
+            prepared.choice.source,
+            prepared.choice.predicted_ms if whole else None,
+        )
+        return LayerReport(name, prepared.plan.problem, *answer, time_ms, pytorch_ms)
     kind = "max_pool" if isinstance(step.operation, MaxPool) else "copy"
-    return LayerReport(name, None, kind if task else "pytorch", None, None, time_ms, pytorch_ms)
+    return LayerReport(name, None, kind if prepared else "pytorch", None, None, time_ms, pytorch_ms)
 
 
-def _table(reports: list[LayerReport]) -> str:
+def format_table(reports: list[LayerReport]) -> str:
     if not reports:
         return "The whole model stays with PyTorch: it trains, or has no layer that kernels run."
     total = sum(r.time_ms for r in reports), sum(r.pytorch_ms for r in reports)

@@ -23,7 +23,7 @@ from ._calls import (
 )
 from ._layers import Convolution, Linear, Norm, Product, Upsampling
 from ._moves import Join, MaxPool
-from ._operations import Operation
+from ._operations import FusedOp
 from ._weights import Weight, evaluated, find_weights, weights_in
 
 _ACTIVATIONS = ("relu", "relu6", "silu", "gelu", "hardswish")
@@ -33,10 +33,10 @@ _POOL_ARGUMENTS = "input kernel_size stride padding dilation ceil_mode return_in
 
 
 @dataclass
-class Recipe:
+class FusedOpSpec:
     """An operation whose weights are still to be taken from a call's inputs."""
 
-    kind: Callable[..., Operation]
+    kind: Callable[..., FusedOp]
     operands: list[Node]
     settings: dict[str, Any] = field(default_factory=dict)
     title: str = ""
@@ -52,16 +52,16 @@ class Recipe:
         shape = [None if isinstance(part, Weight) else repr(part) for part in norm]
         return self.kind, *plain, *shape, *(weight.identity(inputs) for weight in weights)
 
-    def build(self, inputs: Sequence[Any]) -> Operation:
+    def build(self, inputs: Sequence[Any]) -> FusedOp:
         return self.kind(**evaluated(self.settings, inputs))
 
 
 def _placeholder(*_operands: Any) -> None:
-    """The target of a node that has a recipe, until the graph is made runnable."""
+    """The target of a node that has a spec, until the graph is made runnable."""
 
 
 def fuse(graph: Graph, constraints: Constraints) -> None:
-    """Replaces runs of calls by single nodes, each with a recipe in `meta["operation"]`."""
+    """Replaces runs of calls by single nodes, each with a spec in `meta["operation"]`."""
     _Fuser(graph, constraints).run()
 
 
@@ -71,7 +71,7 @@ class _Fuser:
         self._constraints = constraints
 
     def run(self) -> None:
-        matchers: dict[str, Callable[[Node], Recipe | None]] = {
+        matchers: dict[str, Callable[[Node], FusedOpSpec | None]] = {
             "conv1d": self._convolution,
             "conv2d": self._convolution,
             "conv_transpose2d": self._upsampling,
@@ -84,42 +84,42 @@ class _Fuser:
         matchers |= dict.fromkeys(("cat", "concat", "concatenate"), self._join)
         for node in list(self._graph.nodes):
             match = None if node._erased or node in self._weights else matchers.get(name(node))
-            recipe = match(node) if match and is_dense(node) and not mutates(node) else None
-            if recipe and all(is_dense(operand, node) for operand in recipe.operands):
-                self._replace(self._extended(recipe, node), recipe)
+            spec = match(node) if match and is_dense(node) and not mutates(node) else None
+            if spec and all(is_dense(operand, node) for operand in spec.operands):
+                self._replace(self._extended(spec, node), spec)
         for node in reversed(self._weights):
             if not node.users and node.op != "placeholder":
                 self._graph.erase_node(node)
 
-    def _replace(self, chain: list[Node], recipe: Recipe) -> None:
+    def _replace(self, chain: list[Node], spec: FusedOpSpec) -> None:
         """The new node stands where the last one did, since a residual may come just before it."""
         last = chain[-1]
         modules = list(chain[0].meta.get("nn_module_stack", {}).values())
-        recipe.title = modules[-1][0] if modules else ""
-        if "weight" not in recipe.settings:
-            recipe.title += "." + name(chain[0]).replace("scaled_dot_product_", "")
-        if recipe.kind not in (MaxPool, Join):
-            recipe.settings["constraints"] = self._constraints
+        spec.title = modules[-1][0] if modules else ""
+        if "weight" not in spec.settings:
+            spec.title += "." + name(chain[0]).replace("scaled_dot_product_", "")
+        if spec.kind not in (MaxPool, Join):
+            spec.settings["constraints"] = self._constraints
         with self._graph.inserting_before(last):
-            fused = self._node(recipe, last)
-            if recipe.kind is Upsampling:
-                fused = self._node(Recipe(Join, [fused], title=recipe.title), last)
+            fused = self._node(spec, last)
+            if spec.kind is Upsampling:
+                fused = self._node(FusedOpSpec(Join, [fused], title=spec.title), last)
         last.replace_all_uses_with(fused)
         for node in reversed(chain):
             self._graph.erase_node(node)
-        if recipe.kind is Join:
+        if spec.kind is Join:
             self._absorb_joins(fused)
 
-    def _node(self, recipe: Recipe, like: Node) -> Node:
-        node = self._graph.call_function(_placeholder, tuple(recipe.operands))
-        node.meta.update(operation=recipe, example_value=example(like))
+    def _node(self, spec: FusedOpSpec, like: Node) -> Node:
+        node = self._graph.call_function(_placeholder, tuple(spec.operands))
+        node.meta.update(operation=spec, example_value=example(like))
         return node
 
     def _absorb_joins(self, join: Node) -> None:
         """An upsampled image that is only concatenated goes straight to its place."""
         for part in join.all_input_nodes:
-            recipe = part.meta.get("operation")
-            if recipe and recipe.kind is Join and len(part.args) == len(part.users) == 1:
+            spec = part.meta.get("operation")
+            if spec and spec.kind is Join and len(part.args) == len(part.users) == 1:
                 join.replace_input_with(part, part.args[0])
                 self._graph.erase_node(part)
 
@@ -136,7 +136,7 @@ class _Fuser:
             return None
         return {key: self._weights[value] for key, value in given.items()}
 
-    def _convolution(self, node: Node) -> Recipe | None:
+    def _convolution(self, node: Node) -> FusedOpSpec | None:
         call = arguments(node, _CONV_ARGUMENTS, stride=1, padding=0, dilation=1, groups=1)
         axes = 1 if name(node) == "conv1d" else 2
         geometry: dict[str, Any] = {
@@ -149,9 +149,9 @@ class _Fuser:
             return None
         settings = held | geometry | {"groups": groups}
         batched = example(node).ndim == 2 + axes
-        return Recipe(Convolution, [call["input"]], settings) if batched else None
+        return FusedOpSpec(Convolution, [call["input"]], settings) if batched else None
 
-    def _upsampling(self, node: Node) -> Recipe | None:
+    def _upsampling(self, node: Node) -> FusedOpSpec | None:
         defaults = {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
         call = arguments(node, _TRANSPOSED_ARGUMENTS, **defaults)
         held = self._held(node, 4, weight=call["weight"], bias=call["bias"])
@@ -159,32 +159,32 @@ class _Fuser:
             return None
         wanted = defaults | {"stride": hints(example(call["weight"]).shape[2:])}
         tiles = all(per_axis(call[key], 2) == per_axis(wanted[key], 2) for key in wanted)
-        return Recipe(Upsampling, [call["input"]], held) if tiles else None
+        return FusedOpSpec(Upsampling, [call["input"]], held) if tiles else None
 
-    def _linear(self, node: Node) -> Recipe | None:
+    def _linear(self, node: Node) -> FusedOpSpec | None:
         call = arguments(node, "input weight bias")
         held = self._held(node, 2, weight=call["weight"], bias=call["bias"])
-        return Recipe(Linear, [call["input"]], held) if held else None
+        return FusedOpSpec(Linear, [call["input"]], held) if held else None
 
-    def _by_weight(self, node: Node, a: Any, b: Any, bias: Any = None) -> Recipe | None:
+    def _by_weight(self, node: Node, a: Any, b: Any, bias: Any = None) -> FusedOpSpec | None:
         if not (held := self._held(node, 2, weight=b, bias=bias)):
             return None
-        return Recipe(Linear, [a], held | {"weight": Weight(None, "t", (held["weight"],))})
+        return FusedOpSpec(Linear, [a], held | {"weight": Weight(None, "t", (held["weight"],))})
 
-    def _addmm(self, node: Node) -> Recipe | None:
+    def _addmm(self, node: Node) -> FusedOpSpec | None:
         if len(node.args) != 3 or node.kwargs:
             return None
         bias, a, b = node.args
         return self._by_weight(node, a, b, bias)
 
-    def _product(self, node: Node) -> Recipe | None:
+    def _product(self, node: Node) -> FusedOpSpec | None:
         if len(node.args) != 2 or not all(is_dense(operand) for operand in node.args):
             return None
         matrices = all(example(operand).ndim >= 2 for operand in node.args)
-        general = Recipe(Product, list(node.args)) if matrices else None
+        general = FusedOpSpec(Product, list(node.args)) if matrices else None
         return self._by_weight(node, *node.args) or general
 
-    def _attention(self, node: Node) -> Recipe | None:
+    def _attention(self, node: Node) -> FusedOpSpec | None:
         call = arguments(node, "query key value attn_mask dropout_p is_causal scale enable_gqa")
         operands, result = [call["query"], call["key"], call["value"]], example(node)
         if (
@@ -194,9 +194,11 @@ class _Fuser:
             or (result.device.type, result.dtype) != ("cpu", torch.float32)
         ):
             return None
-        return Recipe(Attention, operands, {"scale": call["scale"], "order": memory_order(result)})
+        return FusedOpSpec(
+            Attention, operands, {"scale": call["scale"], "order": memory_order(result)}
+        )
 
-    def _max_pool(self, node: Node) -> Recipe | None:
+    def _max_pool(self, node: Node) -> FusedOpSpec | None:
         call = arguments(node, _POOL_ARGUMENTS, padding=0, dilation=1)
         settings: dict[str, Any] = {
             "window": per_axis(call["kernel_size"], 2),
@@ -206,29 +208,29 @@ class _Fuser:
         }
         plain = per_axis(call["dilation"], 2) == (1, 1) and None not in settings.values()
         plain = plain and is_dense(node) and example(node).ndim == 4
-        return Recipe(MaxPool, [call["input"]], settings) if plain else None
+        return FusedOpSpec(MaxPool, [call["input"]], settings) if plain else None
 
-    def _join(self, node: Node) -> Recipe | None:
+    def _join(self, node: Node) -> FusedOpSpec | None:
         call = arguments(node, "tensors dim")
         parts = call["tensors"]
         if call["dim"] not in (1, -3) or not isinstance(parts, list | tuple):
             return None
         images = all(is_dense(part) and example(part).ndim == 4 for part in parts)
-        return Recipe(Join, list(parts)) if images and len(parts) > 1 else None
+        return FusedOpSpec(Join, list(parts)) if images and len(parts) > 1 else None
 
-    def _extended(self, recipe: Recipe, first: Node) -> list[Node]:
-        """Takes into the recipe the calls after `first` that a kernel can do as well."""
+    def _extended(self, spec: FusedOpSpec, first: Node) -> list[Node]:
+        """Takes into the spec the calls after `first` that a kernel can do as well."""
         chain = [first]
-        if recipe.kind in (Attention, MaxPool, Join):
+        if spec.kind in (Attention, MaxPool, Join):
             return chain
         for absorb in (self._norm, self._residual, self._activation, self._pooling):
             user = _sole_user(chain[-1])
-            if user and is_dense(user, first) and absorb(recipe, chain[-1], user):
+            if user and is_dense(user, first) and absorb(spec, chain[-1], user):
                 chain.append(user)
         return chain
 
-    def _norm(self, recipe: Recipe, value: Node, user: Node) -> bool:
-        if name(user) != "batch_norm" or recipe.kind is Product:
+    def _norm(self, spec: FusedOpSpec, value: Node, user: Node) -> bool:
+        if name(user) != "batch_norm" or spec.kind is Product:
             return False
         if user.target is functional.batch_norm:
             names = "input running_mean running_var weight bias training momentum eps"
@@ -242,16 +244,16 @@ class _Fuser:
             or not isinstance(call["eps"], float)
             or None in parts[:2]
             or not all(part is None or part in self._weights for part in parts)
-            or (recipe.kind is Linear and example(value).ndim != 2)
+            or (spec.kind is Linear and example(value).ndim != 2)
         ):
             return False
         mean, variance, scale, shift = map(self._weights.get, parts)
-        recipe.settings["norm"] = Norm(mean, variance, scale, shift, call["eps"])
+        spec.settings["norm"] = Norm(mean, variance, scale, shift, call["eps"])
         return True
 
-    def _residual(self, recipe: Recipe, value: Node, user: Node) -> bool:
+    def _residual(self, spec: FusedOpSpec, value: Node, user: Node) -> bool:
         adds = name(user) in ("add", "add_", "iadd") and len(user.args) == 2 and not user.kwargs
-        if recipe.kind is not Convolution or not adds:
+        if spec.kind is not Convolution or not adds:
             return False
         left, right = user.args
         other = right if left is value else left
@@ -259,10 +261,10 @@ class _Fuser:
             return False
         if hints(example(other).shape) != hints(example(value).shape):
             return False
-        recipe.operands.append(other)
+        spec.operands.append(other)
         return True
 
-    def _activation(self, recipe: Recipe, value: Node, user: Node) -> bool:
+    def _activation(self, spec: FusedOpSpec, value: Node, user: Node) -> bool:
         called = name(user).removesuffix("_")
         if called in ("hardtanh", "clamp", "clip"):
             call = arguments(user, "input min_val max_val")
@@ -270,16 +272,16 @@ class _Fuser:
             called = {(0, 6): "relu6", (0, None): "relu" * (called != "hardtanh")}.get(bounds, "")
         if called not in _ACTIVATIONS or user.kwargs.get("approximate", "none") != "none":
             return False
-        recipe.settings["activation"] = called
+        spec.settings["activation"] = called
         return True
 
-    def _pooling(self, recipe: Recipe, value: Node, user: Node) -> bool:
-        if name(user) != "max_pool2d" or recipe.kind is not Convolution or recipe.operands[1:]:
+    def _pooling(self, spec: FusedOpSpec, value: Node, user: Node) -> bool:
+        if name(user) != "max_pool2d" or spec.kind is not Convolution or spec.operands[1:]:
             return False
         pool = self._max_pool(user)
         if not pool or tuple(pool.settings.values()) != ((2, 2), (2, 2), (0, 0), False):
             return False
-        recipe.settings["max_pool"] = True
+        spec.settings["max_pool"] = True
         return True
 
 

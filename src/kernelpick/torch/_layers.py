@@ -14,13 +14,13 @@ from torch.nn import functional
 
 from ..kernels import registry
 from ..kernels.constraints import DEFAULT, Constraints
-from ..kernels.errors import DeviceError, NoKernelError, ProblemError
+from ..kernels.errors import ProblemError
 from ..kernels.operations import Conv2d, Matmul, make_plan
 from ..kernels.plans import Plan
 from ..kernels.problems import Problem, Shape
 from ..kernels.strides import dense_strides
-from . import _choosing
-from ._operations import Operation, Task
+from . import _choosing, _devices
+from ._operations import FusedOp, PreparedCall
 
 # A network repeats its layers, and checking a problem costs more than looking it up.
 _conv2d = functools.lru_cache(256)(Conv2d)
@@ -38,7 +38,7 @@ class Norm(NamedTuple):
 
 
 @dataclass(eq=False, kw_only=True)
-class Layer(Operation):
+class Layer(FusedOp):
     """activation(norm(product + bias) + residual), then pooled."""
 
     weight: Any = None
@@ -94,28 +94,32 @@ class Layer(Operation):
     def reference(self, *operands: Tensor) -> Tensor:
         return self._finish(self._multiply(*operands))
 
-    def task(self, operands: Sequence[Tensor], thrifty: bool) -> Task | None:
+    def prepare(self, operands: Sequence[Tensor], reuse_weights: bool) -> PreparedCall | None:
         first = operands[0]
         try:
             problem = self.problem(*operands)
             if problem is None or problem.flops == 0:
                 return None
             with registry.backend(first.device.type).scope(first):
-                device = _choosing.current_device(first.device.type)
-                packed = self._plans if thrifty else ()
+                device, running = _devices.current_devices(first.device.type)
+                packed = self._plans if reuse_weights else ()
                 pick = _choosing.choose(problem, device, self.constraints, packed)
                 if pick is None:
                     return None
+                if running is not device and self.constraints.exclusion(
+                    pick.kernel, problem, running
+                ):
+                    running = device  # The kernel needs the threads that it was chosen for.
                 constants = (*self._constants, self.activation, self._forms)
-                plan = make_plan(pick.kernel, problem, device, *constants)
-        except (ProblemError, NoKernelError, DeviceError):
+                plan = make_plan(pick.kernel, problem, running, *constants)
+        except ProblemError:
             return None  # PyTorch computes it, or says in its own words what is wrong.
         if self.weight is not None:
             self._plans[pick.kernel.packing] = plan
         direct = runs_directly(pick.kernel)
         layout = problem.layout if isinstance(problem, Conv2d) else "nchw"
         planned = problem.output, dense_strides(problem.output, 1, layout)
-        return Task(
+        return PreparedCall(
             *self._result(problem, *operands),
             run=plan.runner if direct else functools.partial(_through_plan, plan),
             takes_arrays=direct,

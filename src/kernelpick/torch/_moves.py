@@ -11,11 +11,11 @@ from torch.nn import functional
 from ..kernels.cpu import _native
 from ..kernels.problems import Shape
 from ..kernels.strides import dense_strides
-from ._operations import Operation, Task
+from ._operations import FusedOp, PreparedCall
 
 
 @dataclass(eq=False)
-class MaxPool(Operation):
+class MaxPool(FusedOp):
     window: Shape
     stride: Shape
     padding: Shape
@@ -25,7 +25,7 @@ class MaxPool(Operation):
         geometry = self.window, self.stride, self.padding
         return functional.max_pool2d(operands[0], *geometry, ceil_mode=self.ceil_mode)
 
-    def task(self, operands: Sequence[Tensor], thrifty: bool) -> Task | None:
+    def prepare(self, operands: Sequence[Tensor], reuse_weights: bool) -> PreparedCall | None:
         [x] = operands
         if not (x.is_cpu and x.dtype == torch.float32 and x.numel() and x.stride(1) == 1):
             return None
@@ -41,7 +41,7 @@ class MaxPool(Operation):
         def arrange(images: Tensor) -> list[Tensor]:
             return [images.contiguous(memory_format=torch.channels_last)]
 
-        return Task(shape, dense_strides(shape, 1, "nhwc"), run, True, arrange)
+        return PreparedCall(shape, dense_strides(shape, 1, "nhwc"), run, True, arrange)
 
     def _outputs(self, size: int, axis: int) -> int:
         stride, padding = self.stride[axis], self.padding[axis]
@@ -50,14 +50,14 @@ class MaxPool(Operation):
         return steps if self.ceil_mode and steps * stride >= size + padding else steps + 1
 
 
-class Join(Operation):
+class Join(FusedOp):
     """Concatenates images along their channels. An `Upsampling`'s blocks become pixels here."""
 
     def reference(self, *operands: Tensor) -> Tensor:
         images = [each.reshape(_image_shape(each)) for each in operands]
         return torch.cat(images, 1) if images[1:] else images[0]
 
-    def task(self, operands: Sequence[Tensor], thrifty: bool) -> Task | None:
+    def prepare(self, operands: Sequence[Tensor], reuse_weights: bool) -> PreparedCall | None:
         shapes = [_image_shape(each) for each in operands]
         if len({(n, h, w) for n, _, h, w in shapes}) > 1:
             return None
@@ -72,7 +72,7 @@ class Join(Operation):
             for part, size, place in zip(parts, sizes, joined.split(widths, 1), strict=True):
                 place.view(size).copy_(part)
 
-        return Task(shape, dense_strides(shape, 1, "nhwc"), run, False)
+        return PreparedCall(shape, dense_strides(shape, 1, "nhwc"), run, False)
 
 
 def _image_shape(images: Tensor) -> Shape:

@@ -19,7 +19,7 @@ def _whole(result: Tensor) -> Tensor:
     return result
 
 
-class Task(NamedTuple):
+class PreparedCall(NamedTuple):
     """An operation for operands of one size: `run(*arrange(*operands), target(result))`."""
 
     shape: Shape
@@ -36,7 +36,7 @@ class Task(NamedTuple):
     """Whether a faster kernel was passed over, to save transforming the weights."""
 
 
-class Operation(ABC):
+class FusedOp(ABC):
     sources: Sequence[Any] = ()
     """The storages of the tensors that its weights were taken from."""
 
@@ -45,5 +45,9 @@ class Operation(ABC):
         """The calls that it replaces, in PyTorch."""
 
     @abstractmethod
-    def task(self, operands: Sequence[Tensor], thrifty: bool) -> Task | None:
-        """None leaves these operands to PyTorch. A thrifty task avoids transforming weights."""
+    def prepare(self, operands: Sequence[Tensor], reuse_weights: bool) -> PreparedCall | None:
+        """None leaves these operands to PyTorch, as the faster or the only one that takes them.
+
+        With `reuse_weights`, a kernel whose form of the weights exists is preferred. Raises
+        NoKernelError or DeviceError if a kernel is wanted and none can run.
+        """

@@ -1,8 +1,10 @@
-"""`optimize`: a model that is traced once for every input size."""
+"""`optimize` and `explain`: a model that is traced once for every input size."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,12 +12,10 @@ from torch.autograd import forward_ad
 
 from ..kernels.constraints import Constraints
 from ..kernels.errors import OperandError
+from ._explain import LayerReport, format_table, report_layers
 from ._gradients import Inputs, copied, differentiable, is_observed, is_plain, state_of
 from ._tiny import elements, tiny_elements
 from ._tracing import Tracer
-
-if TYPE_CHECKING:
-    from ._explain import LayerReport
 
 
 def optimize(
@@ -39,6 +39,11 @@ def optimize(
         raise OperandError(
             f"cannot optimize a {type(model).__name__}: it must be a torch.nn.Module"
         )
+    if isinstance(model, torch.jit.ScriptModule):
+        raise OperandError(
+            "cannot optimize a TorchScript module: its code is hidden from TorchDynamo. "
+            "Pass the torch.nn.Module that it was made from, or a torch.export program's module()"
+        )
     optimized = Optimized(
         model, as_inputs(example_inputs), Constraints(max_workspace, max_error, exact)
     )
@@ -49,8 +54,29 @@ def optimize(
             result = optimized(*args, **kwargs)
             optimized._repeatable = is_plain(result) and state_of(model) == before
             if optimized._repeatable and not is_observed(model):
-                optimized._tiny = tiny_elements(model, optimized._infer, optimized._example)
+                optimized._tiny = tiny_elements(
+                    model, optimized._original(), optimized._infer, optimized._example
+                )
     return optimized
+
+
+def explain(model: nn.Module, example_inputs: Any = None) -> list[LayerReport]:
+    """Prints and returns each layer's kernel, source, time and gain over eager PyTorch.
+
+    `model` is what `optimize` or `torch.compile` returned, or a plain module. The inputs default to
+    those given to `optimize`.
+    """
+    if not isinstance(model, Optimized):
+        if example_inputs is None:
+            raise OperandError("cannot explain this model without example_inputs")
+        model = optimize(model, example_inputs)
+    inputs = model._example if example_inputs is None else as_inputs(example_inputs)
+    with inference(model):
+        reports = report_layers(lambda: model._infer(*copied(inputs)))
+    print(format_table(reports))
+    if reports and elements(*inputs) <= model._tiny:
+        print("PyTorch runs inputs this small: entering the graph costs more than the layers gain.")
+    return reports
 
 
 def as_inputs(example: Any) -> Inputs:
@@ -82,10 +108,23 @@ def _is_transformed() -> bool:
     )
 
 
+def _installed_in(model: nn.Module) -> "Optimized | None":
+    """The optimized module whose `forward` the user has put in place of the model's own."""
+    forward = model.__dict__.get("forward")
+    while forward is not None:
+        owner = forward.__self__ if inspect.ismethod(forward) else forward
+        if isinstance(owner, Optimized):
+            return owner if owner.__wrapped__ is model else None
+        is_partial = isinstance(forward, functools.partial)
+        forward = forward.func if is_partial else getattr(forward, "__wrapped__", None)
+    return None
+
+
 class Optimized(nn.Module):  # type: ignore[misc]
     """It has the model's own submodules, parameters and buffers, under the same names."""
 
     __wrapped__: nn.Module
+    _model_forward: Callable[..., Any]
     _example: Inputs
     _repeatable = False
     """Whether a call is known to give nothing but its result, so that it can be made twice."""
@@ -96,13 +135,20 @@ class Optimized(nn.Module):  # type: ignore[misc]
         super().__init__()
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "training")
         self.__dict__.update({name: vars(model)[name] for name in shared}, __wrapped__=model)
-        self._infer = Tracer(model, constraints)
+        installed = _installed_in(model)
+        self._model_forward = model.forward if installed is None else installed._model_forward
+        self._tracer = Tracer(model, constraints)
         self._example, self._constraints = example, constraints
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["__wrapped__"], name)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if _installed_in(self.__wrapped__) is self:
+            raise OperandError(
+                "cannot copy or pickle a model whose forward was replaced by its optimized one: "
+                "save its state_dict, or `del model.forward` first"
+            )
         arguments = self.__wrapped__, self._example, self._constraints
         return Optimized, arguments, {"_repeatable": self._repeatable, "_tiny": self._tiny}
 
@@ -111,16 +157,29 @@ class Optimized(nn.Module):  # type: ignore[misc]
         self.training = mode
         return self
 
-    def explain(self, example_inputs: Any = None) -> "list[LayerReport]":
+    def explain(self, example_inputs: Any = None) -> list[LayerReport]:
         """As `kernelpick.torch.explain(self, example_inputs)`."""
-        from ._explain import explain
-
         return explain(self, example_inputs)
+
+    def _original(self) -> Callable[..., Any]:
+        """What PyTorch would run. After `model.forward = optimized.forward`, calling the model
+        would come back here, and the model has run its own hooks on the way."""
+        model = self.__wrapped__
+        return model if _installed_in(model) is None else self._model_forward
+
+    def _infer(self, args: Any, kwargs: Any) -> Any:
+        return self._tracer(self._original(), args, kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model = self.__wrapped__
+        if (model._forward_hooks or model._forward_pre_hooks) and _installed_in(model) is not None:
+            return model(*args, **kwargs)  # The only way to its hooks, which leads to `forward`.
+        return super().__call__(*args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         model = self.__wrapped__
         if _is_transformed() or (self._tiny and elements(args, kwargs) <= self._tiny):
-            return model(*args, **kwargs)
+            return self._original()(*args, **kwargs)
         if not torch.is_grad_enabled():
             return self._infer(args, kwargs)
         if (
@@ -129,7 +188,7 @@ class Optimized(nn.Module):  # type: ignore[misc]
             or torch._C._is_any_autocast_enabled()
             or not is_plain((args, kwargs))
         ):
-            return model(*args, **kwargs)
+            return self._original()(*args, **kwargs)
         if parameters := [parameter for parameter in model.parameters() if parameter.requires_grad]:
-            return differentiable(self._infer, model, (args, kwargs), parameters)
+            return differentiable(self._infer, self._original(), (args, kwargs), parameters)
         return self._infer(args, kwargs)

@@ -13,19 +13,19 @@ import torch
 from torch import Tensor
 
 from ..kernels import plans
-from ..kernels.errors import KernelpickWarning
+from ..kernels.errors import KernelpickError, KernelpickWarning
 from ._arena import Arena
-from ._fusion import Recipe
-from ._operations import Operation
-from ._steps import Site, Step
-from ._weights import Watch
+from ._fusion import FusedOpSpec
+from ._operations import FusedOp
+from ._steps import CallSite, Step
+from ._weights import WeightWatch
 
 MAX_SIZES = 32
 """Input sizes whose plans are kept."""
 SETTLE_AFTER = 8
 """Calls at one size, after which weights are transformed again for a faster kernel."""
 
-Operations = weakref.WeakValueDictionary[Hashable, Operation]
+FusedOpCache = weakref.WeakValueDictionary[Hashable, FusedOp]
 
 interceptor: contextvars.ContextVar[Callable[..., Tensor] | None]
 interceptor = contextvars.ContextVar("interceptor", default=None)
@@ -46,11 +46,27 @@ class _Workspace:
         self.schedules: OrderedDict[Hashable, _Schedule] = OrderedDict()
 
 
-class _Instance:
+class _FallbackWarner:
+    """Warns once of each kind of failure, however many layers and input sizes meet it."""
+
+    def __init__(self) -> None:
+        self._reported: set[type] = set()
+
+    def __call__(self, error: KernelpickError) -> None:
+        if type(error) not in self._reported:
+            message = (
+                "PyTorch runs each layer for which no kernel can run, so max_error, max_workspace "
+                f"and exact do not hold there. The first: {error}"
+            )
+            warnings.warn(message, KernelpickWarning, stacklevel=2)
+            self._reported.add(type(error))
+
+
+class _BoundGraph:
     """The graph with one model's weights."""
 
-    def __init__(self, operations: list[Operation], weights: Sequence[Tensor], gone: Any) -> None:
-        self.operations, self.watch = operations, Watch(weights)
+    def __init__(self, operations: list[FusedOp], weights: Sequence[Tensor], gone: Any) -> None:
+        self.operations, self.watch = operations, WeightWatch(weights)
         self.idle: list[_Workspace] = []
         self._references = [weakref.ref(weight, gone) for weight in weights]
 
@@ -61,16 +77,17 @@ class Program:
     def __init__(
         self,
         forward: Callable[..., Any],
-        layers: Sequence[tuple[Recipe, Site]],
+        layers: Sequence[tuple[FusedOpSpec, CallSite]],
         sized: Sequence[int],
-        operations: Operations,
+        operations: FusedOpCache,
     ) -> None:
         """`forward` takes the steps and the inputs, of which those at `sized` vary in size.
         Other graphs of the same weights find their transformed forms through `operations`."""
         self._forward, self._layers, self._sized, self._shared = forward, layers, sized, operations
-        self._weights = sorted({index for recipe, _ in layers for index in recipe.inputs()})
+        self._weights = sorted({index for spec, _ in layers for index in spec.inputs()})
         self._sites = [site for _, site in layers]
-        self._instances: dict[Hashable, _Instance] = {}
+        self._warn = _FallbackWarner()
+        self._instances: dict[Hashable, _BoundGraph] = {}
 
     def __call__(self, *inputs: Any) -> Any:
         weights = [inputs[index] for index in self._weights]
@@ -91,17 +108,17 @@ class Program:
         finally:
             instance.idle.append(workspace)
 
-    def _instantiate(self, model: Hashable, inputs: Any, weights: list[Tensor]) -> _Instance:
+    def _instantiate(self, model: Hashable, inputs: Any, weights: list[Tensor]) -> _BoundGraph:
         operations = []
-        for recipe, _ in self._layers:
-            identity = recipe.identity(inputs)
-            operation = self._shared.get(identity) or recipe.build(inputs)
+        for spec, _ in self._layers:
+            identity = spec.identity(inputs)
+            operation = self._shared.get(identity) or spec.build(inputs)
             # An identity names addresses, which must not be reused while it can be found.
-            operation.sources = [inputs[i].untyped_storage() for i in recipe.inputs()]
+            operation.sources = [inputs[i].untyped_storage() for i in spec.inputs()]
             self._shared[identity] = operation
             operations.append(operation)
         forget = functools.partial(_forget, weakref.ref(self), model)
-        instance = _Instance(operations, weights, forget)
+        instance = _BoundGraph(operations, weights, forget)
         if not instance.watch.is_reliable:
             warnings.warn(
                 "these weights were made under torch.inference_mode, where PyTorch does not count "
@@ -112,40 +129,55 @@ class Program:
             )
         return instance
 
-    def _run(self, instance: _Instance, workspace: _Workspace, inputs: Sequence[Any]) -> Any:
+    def _run(self, instance: _BoundGraph, workspace: _Workspace, inputs: Sequence[Any]) -> Any:
         size = (torch.get_num_threads(), *[inputs[index].shape for index in self._sized])
         schedule = workspace.schedules.get(size)
         if schedule is None:
-            return self._first_run(instance, workspace, size, inputs, thrifty=True)
+            return self._first_run(instance, workspace, size, inputs, reuse_weights=True)
         workspace.schedules.move_to_end(size)
         schedule.calls += 1
         steps: Sequence[Any] = schedule.steps
-        if schedule.calls == SETTLE_AFTER and any(s.task and s.task.provisional for s in steps):
-            return self._first_run(instance, workspace, size, inputs, thrifty=False)
+        if schedule.calls == SETTLE_AFTER and any(
+            s.prepared and s.prepared.provisional for s in steps
+        ):
+            return self._first_run(instance, workspace, size, inputs, reuse_weights=False)
         if plans.OBSERVERS or interceptor.get():
             steps = [functools.partial(_watched, step) for step in steps]
         return self._forward(steps, *inputs)
 
     def _first_run(
-        self, instance: _Instance, workspace: _Workspace, size: Hashable, inputs: Any, thrifty: bool
+        self,
+        instance: _BoundGraph,
+        workspace: _Workspace,
+        size: Hashable,
+        inputs: Any,
+        reuse_weights: bool,
     ) -> Any:
-        binder = _Binder(instance.operations, self._sites, workspace.arena, thrifty)
-        steps = [functools.partial(binder.run, number) for number in range(len(self._sites))]
+        builder = _StepBuilder(
+            instance.operations, self._sites, workspace.arena, reuse_weights, self._warn
+        )
+        steps = [functools.partial(builder.run, number) for number in range(len(self._sites))]
         outputs = self._forward(steps, *inputs)
-        workspace.schedules[size] = _Schedule(binder.steps)
+        workspace.schedules[size] = _Schedule(builder.steps)
         if len(workspace.schedules) > MAX_SIZES:
             workspace.schedules.popitem(last=False)
         return outputs
 
 
-class _Binder:
+class _StepBuilder:
     """Makes the steps for a new size as their operands arrive, so that no shape is predicted."""
 
     def __init__(
-        self, operations: list[Operation], sites: list[Site], arena: Arena, thrifty: bool
+        self,
+        operations: list[FusedOp],
+        sites: list[CallSite],
+        arena: Arena,
+        reuse_weights: bool,
+        warn: _FallbackWarner,
     ) -> None:
         self._operations, self._sites = operations, sites
-        self._arena, self._thrifty = arena, thrifty
+        self._warn = warn
+        self._arena, self._reuse_weights = arena, reuse_weights
         self.steps: list[Step] = []
         arena.restart()
 
@@ -155,7 +187,13 @@ class _Binder:
         waiting = operands if number == len(self.steps) else None
         while waiting:
             index = len(self.steps)
-            step = Step(self._operations[index], self._sites[index], waiting, self._thrifty)
+            step = Step(
+                self._operations[index],
+                self._sites[index],
+                waiting,
+                self._reuse_weights,
+                self._warn,
+            )
             step.place(self._arena, waiting)
             self.steps.append(step)
             waiting = self._known_operands(index + 1)
@@ -175,7 +213,9 @@ def _forget(program: weakref.ref[Program], model: Hashable, _weight: object) -> 
 def _watched(step: Step, *operands: Tensor) -> Tensor:
     intercept = interceptor.get()
     result = intercept(step, *operands) if intercept else step(*operands)
-    if step.task and step.task.plan and step.task.takes_arrays:  # It went round the plan's call.
+    if (
+        step.prepared and step.prepared.plan and step.prepared.takes_arrays
+    ):  # It went round the plan's call.
         for observe in plans.OBSERVERS:
-            observe(step.task.plan)
+            observe(step.prepared.plan)
     return result

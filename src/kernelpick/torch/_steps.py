@@ -1,18 +1,19 @@
 """An operation of a graph, bound to operands of one size and to the buffer for its result."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels.cpu.arrays import from_torch
+from ..kernels.errors import DeviceError, KernelpickError, NoKernelError
 from ._arena import Arena
-from ._operations import Operation, Task
+from ._operations import FusedOp, PreparedCall
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     """An operation's place in its graph."""
 
     title: str
@@ -24,13 +25,23 @@ class Site(NamedTuple):
 
 class Step:
     def __init__(
-        self, operation: Operation, site: Site, operands: Sequence[Tensor], thrifty: bool
+        self,
+        operation: FusedOp,
+        site: CallSite,
+        operands: Sequence[Tensor],
+        reuse_weights: bool,
+        report: Callable[[KernelpickError], None],
     ) -> None:
-        self.operation, self.site = operation, site
-        self._bind(operands, thrifty)
+        """`report` is told why, if PyTorch must run what a kernel should."""
+        self.operation, self.site, self._report = operation, site, report
+        self._bind(operands, reuse_weights)
 
-    def _bind(self, operands: Sequence[Tensor], thrifty: bool) -> None:
-        self.task = self.operation.task(operands, thrifty)
+    def _bind(self, operands: Sequence[Tensor], reuse_weights: bool) -> None:
+        try:
+            self.prepared = self.operation.prepare(operands, reuse_weights)
+        except (NoKernelError, DeviceError) as error:
+            self._report(error)
+            self.prepared = None
         self._shapes = [operand.shape for operand in operands]
         self.result: Tensor | None = None
         """Its place in an arena."""
@@ -41,40 +52,40 @@ class Step:
 
     def place(self, arena: Arena, operands: Sequence[Tensor]) -> None:
         """Takes a buffer for the result, and prepares the whole call if the operands have too."""
-        task, first = self.task, operands[0]
-        if task is None or self.site.life is None or not first.is_cpu:
+        prepared, first = self.prepared, operands[0]
+        if prepared is None or self.site.life is None or not first.is_cpu:
             return  # On a GPU, PyTorch's allocator reuses memory, and knows the streams.
-        self.result = arena.tensor(task.shape, task.strides, first.dtype, self.site.life)
-        [self._target] = _passed(task, [task.target(self.result)])
+        self.result = arena.tensor(prepared.shape, prepared.strides, first.dtype, self.site.life)
+        [self._target] = _passed(prepared, [prepared.target(self.result)])
         if all(map(arena.owns, operands)):
-            arranged = task.arrange(*operands)
+            arranged = prepared.arrange(*operands)
             pairs = zip(operands, arranged, strict=False)
             if all(view is not None and view.data_ptr() == each.data_ptr() for each, view in pairs):
                 self._operands = operands
-                self._arguments = (*_passed(task, arranged), self._target)
+                self._arguments = (*_passed(prepared, arranged), self._target)
 
     def __call__(self, *operands: Tensor) -> Tensor:
-        task = self.task
-        if task is not None and all(map(operator.is_, operands, self._operands)):
-            task.run(*self._arguments)
+        prepared = self.prepared
+        if prepared is not None and all(map(operator.is_, operands, self._operands)):
+            prepared.run(*self._arguments)
             return self.result
         if [operand.shape for operand in operands] != self._shapes:  # They depend on the data.
-            self._bind(operands, thrifty=True)
-            task = self.task
-        if task is None:
+            self._bind(operands, reuse_weights=True)
+            prepared = self.prepared
+        if prepared is None:
             return self.operation.reference(*operands)
         result, target = self.result, self._target
         if result is None:
             like = operands[0]
             result = torch.empty_strided(
-                task.shape, task.strides, dtype=like.dtype, device=like.device
+                prepared.shape, prepared.strides, dtype=like.dtype, device=like.device
             )
-            [target] = _passed(task, [task.target(result)])
-        task.run(*_passed(task, task.arrange(*operands)), target)
+            [target] = _passed(prepared, [prepared.target(result)])
+        prepared.run(*_passed(prepared, prepared.arrange(*operands)), target)
         return result
 
 
-def _passed(task: Task, tensors: Sequence[Tensor | None]) -> Sequence[Any]:
-    if not task.takes_arrays:
+def _passed(prepared: PreparedCall, tensors: Sequence[Tensor | None]) -> Sequence[Any]:
+    if not prepared.takes_arrays:
         return tensors
     return [None if tensor is None else from_torch(tensor) for tensor in tensors]

@@ -23,12 +23,14 @@ def elements(args: Any, kwargs: Any) -> float:
     return total
 
 
-def tiny_elements(model: nn.Module, traced: Callable[..., Any], example: Inputs) -> float:
+def tiny_elements(
+    model: nn.Module, eager: Callable[..., Any], traced: Callable[..., Any], example: Inputs
+) -> float:
     """The example's elements, if `traced(args, kwargs)` is clearly the slower on it, or else 0."""
     size = elements(*example)
     if size > _MOST_ELEMENTS or sum(map(Tensor.numel, model.parameters())) > _MOST_PARAMETERS:
         return 0
-    ours, theirs = (_seconds(f, example) for f in (traced, lambda a, k: model(*a, **k)))
+    ours, theirs = (_seconds(f, example) for f in (traced, lambda a, k: eager(*a, **k)))
     return size if ours > _CLEAR_LOSS * theirs else 0
 
 

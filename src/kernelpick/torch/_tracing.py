@@ -2,6 +2,7 @@
 
 import types
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.fx.experimental import _config as shape_config
 from ..kernels.constraints import Constraints
 from ..kernels.errors import KernelpickWarning
 from ._compiler import compile_graph
-from ._program import Operations
+from ._program import FusedOpCache
 
 # They hold during every call, since any call may trace. `patch` would take ten times as long.
 _SETTINGS = (
@@ -22,13 +23,13 @@ _SETTINGS = (
 )
 
 
-def _call(model: nn.Module, args: Any, kwargs: Any) -> Any:
+def _call(model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return model(*args, **kwargs)
 
 
 class Tracer:
     def __init__(self, model: nn.Module, constraints: Constraints) -> None:
-        self._model, operations = model, Operations()
+        operations = FusedOpCache()
 
         def kernelpick(module: Any, inputs: Any) -> Any:
             return compile_graph(module, inputs, constraints, operations)
@@ -46,15 +47,16 @@ class Tracer:
     def _current_hooks(self) -> list[int]:
         return [hook for table in filter(None, self._hook_tables) for hook in table]
 
-    def __call__(self, args: Any, kwargs: Any) -> Any:
+    def __call__(self, model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """`model` is the module, or its `forward`."""
         if self._current_hooks() != self._hooks:
-            return self._model(*args, **kwargs)
+            return model(*args, **kwargs)
         reverts = [change() for change in _SETTINGS]
         # Whether NNPACK applies depends on the batch, so the trace would too.
         if nnpack := torch._C._get_nnpack_enabled():
             torch._C._set_nnpack_enabled(False)
         try:
-            return self._compiled(self._model, args, kwargs)
+            return self._compiled(model, args, kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
             cause = str(error).strip().partition("\n")[0]
         finally:
@@ -62,7 +64,7 @@ class Tracer:
                 revert()
             if nnpack:
                 torch._C._set_nnpack_enabled(True)
-        result = self._model(*args, **kwargs)  # A wrong input raises PyTorch's own error here.
+        result = model(*args, **kwargs)  # A wrong input raises PyTorch's own error here.
         self._compiled = torch._dynamo.run(self._call)  # It keeps its traces, and makes no more.
         message = f"cannot trace the model, so PyTorch runs it: {cause}"
         warnings.warn(message, KernelpickWarning, stacklevel=2)

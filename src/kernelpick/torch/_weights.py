@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from . import _calls
+from . import _calls, _optimizer_steps
 from ._aliasing import Aliasing
 
 # What models do to weights before they use them, as in weight normalisation.
@@ -57,7 +57,8 @@ class Weight:
             return self.function, repr(parts)
         tensor = inputs[self.index]
         version = None if tensor.is_inference() else tensor._version
-        return tensor.data_ptr(), tensor.shape, tensor.stride(), version, bytes(_sample(tensor))
+        writes = version, _optimizer_steps.last_step(tensor.untyped_storage())
+        return tensor.data_ptr(), tensor.shape, tensor.stride(), writes, bytes(_sample(tensor))
 
 
 def _replaced(structure: Any, function: Any) -> Any:
@@ -101,10 +102,12 @@ def _sample(tensor: Tensor) -> Any:
     return memoryview((ctypes.c_char * size).from_address(tensor.data_ptr())) if size else b""
 
 
-class Watch:
+class WeightWatch:
     """Tells whether tensors have been written or given other memory since it was made."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
+        _optimizer_steps.start_counting()
+        self._latest_step = _optimizer_steps.latest
         self._counted = [not tensor.is_inference() for tensor in tensors]
         self.is_reliable = all(self._counted)
         self._addresses = [tensor.data_ptr() for tensor in tensors]
@@ -113,6 +116,13 @@ class Watch:
         self._storages = [tensor.untyped_storage() for tensor in tensors]
         self._views = [_sample(tensor) for tensor in tensors]
         self._samples = b"".join(self._views)
+
+    def _was_stepped(self) -> bool:
+        latest = _optimizer_steps.latest
+        if max(map(_optimizer_steps.last_step, self._storages), default=0) > self._latest_step:
+            return True
+        self._latest_step = latest  # The steps since were of other weights.
+        return False
 
     def _read_versions(self, tensors: Sequence[Tensor]) -> list[int]:
         if not self.is_reliable:
@@ -125,4 +135,5 @@ class Watch:
             list(map(Tensor.data_ptr, tensors)) != self._addresses
             or self._read_versions(tensors) != self._versions
             or b"".join(self._views) != self._samples
+            or (_optimizer_steps.latest != self._latest_step and self._was_stepped())
         )
