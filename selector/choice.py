@@ -40,7 +40,7 @@ class Choice:
         """The answer as the HTTP service gives it."""
         known = self.__dict__
         others = known["alternatives"] if "alternatives" in known else known["_find_alternatives"]()
-        fields = _BLANK | known
+        fields: dict[str, Any] = _BLANK | known
         fields.pop("_find_alternatives", None)
         fields["alternatives"] = [
             {"kernel": kernel, "predicted_ms": ms}
