@@ -64,6 +64,7 @@ def test_public_names():
         *("allow", "deny", "freeze", "pin", "register_kernel", "reload", "tune", "use_frozen"),
         *("DataError", "DeviceError", "KernelpickError", "KernelpickWarning"),
         *("NoKernelError", "OperandError", "ProblemError"),
+        *("Client", "Workload", "read_workload", "record"),
     }
 
 

@@ -1,7 +1,7 @@
 """Picks the fastest convolution or matrix-product kernel for any shape, and runs it."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .api import candidates, conv2d, matmul, plan
 from .kernels.custom import register_kernel
@@ -24,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Alternative",
     "Choice",
+    "Client",
     "Conv2d",
     "DataError",
     "DeviceError",
@@ -34,6 +35,7 @@ __all__ = [
     "OperandError",
     "Plan",
     "ProblemError",
+    "Workload",
     "allow",
     "candidates",
     "conv2d",
@@ -42,6 +44,8 @@ __all__ = [
     "matmul",
     "pin",
     "plan",
+    "read_workload",
+    "record",
     "register_kernel",
     "reload",
     "select",
@@ -56,11 +60,22 @@ _LAZY = {
     "record": ".selector.workloads.recording",
 }
 
+# Type checkers get the real names. They must not see `__getattr__`, which would let any name pass.
+if TYPE_CHECKING:
+    from . import torch as torch
+    from .client import Client
+    from .selector.workloads.files import read_workload
+    from .selector.workloads.recording import record
+    from .selector.workloads.workload import Workload
+else:
 
-def __getattr__(name: str) -> Any:
-    """These import large libraries, so they load on first use."""
-    if name == "torch":
-        return importlib.import_module(".torch", __name__)
-    if name in _LAZY:
-        return getattr(importlib.import_module(_LAZY[name], __name__), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        """These import large libraries, so they load on first use."""
+        if name == "torch":
+            return importlib.import_module(".torch", __name__)
+        if name in _LAZY:
+            return getattr(importlib.import_module(_LAZY[name], __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_LAZY]
