@@ -27,12 +27,3 @@ def home(tmp_path_factory, monkeypatch):
     monkeypatch.delenv("KERNELPICK_DB", raising=False)
     default_selector.cache_clear()
     return folder
-
-
-@pytest.fixture
-def brief_training(monkeypatch):
-    """For tests of the steps around training, to which the model's quality does not matter."""
-    from kernelpick.selector.training import student, trainer
-
-    monkeypatch.setattr(trainer, "_POOL_SIZES", (500, 500))
-    monkeypatch.setattr(student, "_TAUGHT", (8, *student._TAUGHT[1:]))

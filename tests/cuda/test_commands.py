@@ -67,7 +67,7 @@ def test_an_imported_gpu_is_answered_for_from_its_timings(command, without_cupy,
         assert (choice["kernel"], choice["source"]) == (fastest.kernel, "measured")
 
 
-def test_tune_profiles_trains_and_reports(command, world, monkeypatch, brief_training):
+def test_tune_profiles_trains_and_reports(command, world, monkeypatch):
     import kernelpick as kp
     from kernelpick.selector.profiling.worker import Worker
     from kernelpick.selector.store.records import Timing

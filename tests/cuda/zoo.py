@@ -56,20 +56,9 @@ def forms(kernel, problem, device):
     return [form for form in every if accepts(kernel, form, device)]
 
 
-def in_few_groups(problem, most=5):
-    """For kernels that give each group whole tiles, of which more would only take longer."""
-    if problem.groups <= most:
-        return problem
-    (n, _, h, w), (k, group_c, r, s) = problem.input, problem.weight
-    weight = (k // problem.groups * most, group_c, r, s)
-    return changed(problem, input=(n, group_c * most, h, w), weight=weight, groups=most)
-
-
 def enrolled(kernel, device):
     """(name, problem, options of `check`) for one form of each case that the kernel takes."""
     table = {"matmul": PRODUCTS, "conv2d": CONVOLUTIONS}.get(kernel.op, OPERATIONS[kernel.op].cases)
-    if kernel.family in ("implicit_gemm", "im2win"):
-        table = {name: in_few_groups(problem) for name, problem in table.items()}
     taken = ((name, forms(kernel, problem, device)) for name, problem in table.items())
     activations = itertools.cycle((*ACTIVATIONS, None, None))
     used = Counter()

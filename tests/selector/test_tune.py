@@ -10,11 +10,12 @@ from kernelpick.selector.dispatch import Selector
 from kernelpick.selector.gain import gain_over_vendor
 from kernelpick.selector.state import State
 from kernelpick.selector.store.records import Timing, Timings
-from kernelpick.selector.training import curriculum
+from kernelpick.selector.training import curriculum, trainer
 from kernelpick.selector.training.curriculum import Curriculum
 
 
-def test_from_a_workload_to_a_shipped_model(cli, here, tmp_path, monkeypatch, brief_training):
+def test_from_a_workload_to_a_shipped_model(cli, here, tmp_path, monkeypatch):
+    monkeypatch.setattr(trainer, "_POOL_SIZES", (500, 500))
     workload = tmp_path / "layers.csv"
     rows = "".join(f"conv2d,1,{c},12,12,16,3,3,{c}\n" for c in (4, 8, 16, 24))
     workload.write_text("op,n,c,h,w,k,r,s,count\n" + rows)
