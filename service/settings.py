@@ -1,69 +1,108 @@
 """The service's settings. Each is read from KERNELPICK_ and its name in capitals."""
 
-import dataclasses
+import contextlib
 import ipaddress
-import math
 import os
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, StringConstraints, ValidationError, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from ..kernels import registry
 from ..kernels.errors import ProblemError
 from ..kernels.fields import Fields
 
 _READER = Fields("serve")
-_FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
-    ("0", "false", "no", "off"), False
-)
-_CHOICES = {
-    "device": registry.BACKENDS,
-    "log_format": ("auto", "json", "text"),
-    "log_level": ("debug", "info", "warning", "error"),
-}
-_RANGES = {"port": (0, 65535), "workers": (1, 256)}
+_PREFIX = "KERNELPICK_"
 _MIB = 1 << 20
 
 
-@dataclass(frozen=True)
-class Settings:
+def _as_number(value: Any) -> Any:
+    """pydantic reads the float 1e9 as an integer, but not the text "1e9"."""
+    with contextlib.suppress(ValueError):
+        return float(value)
+    return value
+
+
+def _integer(least: int, most: int) -> Any:
+    return Field(ge=least, le=most, description=f"an integer from {least} to {most}")
+
+
+def _one_of(*names: str) -> Any:
+    return Field(pattern=f"^({'|'.join(names)})$", description=f"one of {', '.join(names)}")
+
+
+# A field's description is its rule, as an error states it after "must be".
+_NUMBER = BeforeValidator(_as_number)
+_Count = Annotated[int, _integer(1, 2**53), _NUMBER]
+_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False, description="a number above zero")]
+_Flag = Annotated[bool, Field(description="one of 1, true, yes, on, 0, false, no, off")]
+_LOWERED = BeforeValidator(str.lower)
+_Keys = Annotated[
+    tuple[Annotated[str, StringConstraints(strip_whitespace=True, pattern="^[!-~]+$")], ...],
+    Field(repr=False, description="keys of visible ASCII characters, separated by commas"),
+    BeforeValidator(lambda keys: keys.split(",") if isinstance(keys, str) else keys),
+    NoDecode,
+]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix=_PREFIX, frozen=True)
+
     host: str = "127.0.0.1"
-    port: int = 8000
-    workers: int = 1
-    device: str = "cpu"
+    port: Annotated[int, _integer(0, 65535), _NUMBER] = 8000
+    workers: Annotated[int, _integer(1, 256), _NUMBER] = 1
+    device: Annotated[str, _one_of(*registry.BACKENDS), _LOWERED] = "cpu"
     """The back end that answers, runs and learns when a request names none."""
 
-    api_key: tuple[str, ...] = dataclasses.field(default=(), repr=False)
-    select_key: tuple[str, ...] = dataclasses.field(default=(), repr=False)
-    no_auth: bool = False
+    api_key: _Keys = ()
+    select_key: _Keys = ()
+    no_auth: _Flag = False
 
-    max_body_bytes: int = 64 * _MIB
-    max_batch: int = 4096
-    max_tensor_bytes: int = 256 * _MIB
-    max_output_bytes: int = 128 * _MIB
-    max_flops: float = 1e12
-    max_weights_bytes: int = 1024 * _MIB
-    max_queue: int = 32
-    max_devices: int = 256
-    timeout_s: float = 120.0
+    max_body_bytes: _Count = 64 * _MIB
+    max_batch: _Count = 4096
+    max_tensor_bytes: _Count = 256 * _MIB
+    max_output_bytes: _Count = 128 * _MIB
+    max_flops: _Positive = 1e12
+    max_weights_bytes: _Count = 1024 * _MIB
+    max_models_bytes: _Count = 1024 * _MIB
+    max_timings: _Count = 5_000_000
+    max_queue: _Count = 32
+    max_devices: _Count = 256
+    timeout_s: _Positive = 120.0
 
-    poll_s: float = 1.0
-    learn: bool = False
-    learn_min_requests: int = 2
-    learn_min_problems: int = 10
-    learn_max_contention: float = 0.1
+    poll_s: _Positive = 1.0
+    learn: _Flag = False
+    learn_min_requests: _Count = 2
+    learn_min_problems: _Count = 10
+    learn_max_contention: _Positive = 0.1
 
-    log_format: str = "auto"
-    log_level: str = "info"
+    log_format: Annotated[str, _one_of("auto", "json", "text"), _LOWERED] = "auto"
+    log_level: Annotated[str, _one_of("debug", "info", "warning", "error"), _LOWERED] = "info"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_blanks(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """A blank variable counts as unset. So does a port that is a URL: Kubernetes sets
+        KERNELPICK_PORT=tcp://... in every pod, if it has a Service named kernelpick."""
+        values = {name: v.strip() if isinstance(v, str) else v for name, v in given.items()}
+        if "://" in str(values.get("port")):
+            del values["port"]
+        return {name: value for name, value in values.items() if value != ""}
 
     @classmethod
-    def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "Settings":
-        values = {}
-        for field in dataclasses.fields(cls):
-            if text := environment.get(variable(field.name), "").strip():
-                values[field.name] = _parse(field.name, text, field.default)
-        settings = cls(**values)
+    def from_environment(cls) -> Self:
+        """The settings, if it is safe to serve with them. Errors name the variable at fault."""
+        try:
+            settings = cls()
+        except ValidationError as error:
+            first = error.errors()[0]
+            setting = str(first["loc"][0])
+            field, name = cls.model_fields[setting], variable(setting)
+            shown = f"{name}={os.environ.get(name, first['input'])!r:.60}"
+            action = f"cannot serve with {shown if field.repr else f'this {name}'}"
+            # pydantic's own error is not chained, because it may show a key.
+            raise ProblemError(f"{action}: {name} must be {field.description}", name) from None
         if not (settings.keyed or settings.no_auth or is_loopback(settings.host)):
             rule = "beyond loopback, set KERNELPICK_API_KEY, or pass --no-auth to let anyone in"
             _READER.reject("host", settings.host, rule)
@@ -75,7 +114,7 @@ class Settings:
 
 
 def variable(setting: str) -> str:
-    return f"KERNELPICK_{setting.upper()}"
+    return _PREFIX + setting.upper()
 
 
 def is_loopback(host: str | None) -> bool:
@@ -83,29 +122,3 @@ def is_loopback(host: str | None) -> bool:
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
     except ValueError:
         return False
-
-
-def _parse(setting: str, text: str, default: object) -> Any:
-    name = variable(setting)
-    if setting == "port" and "://" in text:
-        return default  # Kubernetes sets this variable in every pod beside a Service of our name.
-    if isinstance(default, tuple):
-        keys = tuple(key.strip() for key in text.split(","))
-        if not all(re.fullmatch(r"[!-~]+", key) for key in keys):
-            rule = "it holds keys of visible ASCII characters, separated by commas"
-            raise ProblemError(f"cannot serve with this {name}: {rule}", name)
-        return keys
-    if isinstance(default, bool):
-        return _FLAGS[_READER.one_of(name, text, _FLAGS)]
-    if isinstance(default, str):
-        return _READER.one_of(name, text, _CHOICES[setting]) if setting in _CHOICES else text
-    try:
-        number = float(text)
-    except ValueError:
-        number = math.nan
-    if isinstance(default, int):
-        least, most = _RANGES.get(setting, (1, 2**53))
-        return _READER.size(name, int(number) if number.is_integer() else text, least, most)
-    if not 0 < number < math.inf:
-        _READER.reject(name, text, f"{name} must be a number above zero")
-    return number
