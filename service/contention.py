@@ -35,9 +35,9 @@ class SchedulerTimes(NamedTuple):
     waited: int = 0
 
     @classmethod
-    def of(cls, pid: int) -> "SchedulerTimes":
+    def of(cls, pid: int, proc: Path = Path("/proc")) -> "SchedulerTimes":
         ran = waited = 0
-        for path in Path(f"/proc/{pid}/task").glob("*/schedstat"):
+        for path in (proc / f"{pid}/task").glob("*/schedstat"):
             with contextlib.suppress(OSError):
                 running, waiting, _ = map(int, path.read_text().split())
                 ran, waited = ran + running, waited + waiting

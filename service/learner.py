@@ -26,17 +26,18 @@ from ..selector.store.records import Timing
 from ..selector.training.promotion import retrain
 from ..selector.workloads.sampler import Task
 from . import children, metrics
+from .capacity import is_full, limited_store
 from .contention import SchedulerTimes, free_cpus
 from .device_selectors import DeviceSelectors
 from .logs import event
 from .run_lock import RunLock
-from .settings import Settings
+from .settings import Settings, variable
 
-_ROUND_S = 30.0  # Then demand is read again.
-_SURE = 0.99
+_ROUND_S = 30.0  # A round of profiling ends after this long, and demand is then read again.
+_SURE = 0.99  # A problem is not profiled if the model has this much confidence in its choice.
 _REST = 2  # Seconds without training, for each second of CPU time that it took.
-_TRAIN_EVERY = 20  # Rounds, if there is never a lull in what is to be profiled.
-_LARGEST = 10  # Times the largest problem that `tune` would profile.
+_TRAIN_EVERY = 20  # After this many rounds it trains, even if problems still wait to be profiled.
+_LARGEST = 10  # A problem may have this many times the arithmetic of the largest in `tune`.
 
 
 def doubt(choice: Choice) -> float:
@@ -87,11 +88,12 @@ class Learner:
         self._selectors = DeviceSelectors(settings, only_here=True)
         self._device = self._selectors.default
         self._tried: deque[Problem] = deque(maxlen=KEPT)
-        """So that a problem on which every kernel fails is not taken up again and again."""
+        """Problems already profiled. One on which every kernel fails would otherwise stay due."""
         self._trained_at: dict[str, int] | None = None
         """How many timed problems each device had when it was last trained, or when this began."""
         self._rounds = 0
         self._next_training = 0.0
+        self._full_until = 0.0
 
     def step(self) -> None:
         metrics.database_up.set(up := self._selectors.refresh())
@@ -102,6 +104,8 @@ class Learner:
             counts = store.problem_counts()
             self._trained_at = {name: n for name, n in counts.items() if store.models(name)}
         due = self.due()
+        if due and not self._has_room():
+            due = []
         if due and self._idle():
             self._profile(due)
             self._rounds += 1
@@ -122,6 +126,18 @@ class Learner:
                     continue
                 stakes[problem] = requests * doubt(choice) * (choice.predicted_ms or 0)
         return sorted(filter(stakes.get, stakes), key=stakes.__getitem__, reverse=True)
+
+    def _has_room(self) -> bool:
+        """Whether the database may take more timings. This is asked once a round, so the last round
+        may end a little past the limit."""
+        if time.monotonic() < self._full_until:  # Counting the timings reads them all.
+            return False
+        full = is_full(self._selectors.database(), self._settings, "max_timings")
+        if full and not self._full_until:
+            cause = f"the database has reached the limit, {variable('max_timings')}"
+            event("profiling stopped", logging.WARNING, cause=cause)
+        self._full_until = time.monotonic() + _ROUND_S if full else 0.0
+        return not full
 
     def _affordable(self, problem: Problem) -> bool:
         """Whoever may select can create demand, so it is held to the limits of a run."""
@@ -160,18 +176,18 @@ class Learner:
         event("profiled", problems=progress.problems, discarded=len(worker.discarded))
 
     def _train(self, trained_at: dict[str, int]) -> None:
-        """Also for other devices, whose timings were submitted."""
+        """Retrains each device that has enough new problems, whether timed here or uploaded."""
         for name, count in self._selectors.store().problem_counts().items():
             fresh = count - trained_at.get(name, 0)
             if fresh < self._settings.learn_min_problems or not self._idle():
                 continue
             start, self._rounds = time.process_time(), 0
             try:
-                outcome = retrain(self._selectors.store(), name)
+                outcome = retrain(limited_store(self._settings, "max_models_bytes"), name)
             except DatabaseError:
                 raise
             except KernelpickError as error:
-                event("not trained", device=name, cause=str(error))
+                event("not trained", logging.WARNING, device=name, cause=str(error))
             else:
                 metrics.trained.labels("promoted" if outcome.promoted else "rejected").inc()
                 event("trained", device=name, promoted=outcome.promoted, reason=outcome.reason)

@@ -246,3 +246,20 @@ def _chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
     iterator = iter(items)
     while chunk := list(itertools.islice(iterator, size)):
         yield chunk
+
+
+def stored_timings(connection: sa.Connection) -> int:
+    """How many timings all devices have. So that this bounds their size, every 1,000 characters of
+    a failure's message or of a network's name count as one more."""
+
+    def extra(text: sa.Column[str]) -> Any:
+        return sa.func.coalesce(sa.func.sum(sa.func.length(text, type_=sa.Integer) // 1000), 0)
+
+    timings = sa.select(sa.func.count() + extra(schema.timings.c.failure))
+    networks = sa.select(extra(schema.problems.c.network))
+    return sum(int(connection.execute(query).scalar_one()) for query in (timings, networks))
+
+
+def stored_model_bytes(connection: sa.Connection) -> int:
+    """The size of all devices' models, whether or not they are in force."""
+    return int(connection.scalar(sa.select(sa.func.sum(sa.func.length(schema.models.c.data)))) or 0)

@@ -13,6 +13,7 @@ from ...selector.model import Model
 from ...selector.store.collector import Collector
 from ...selector.store.database import Store
 from ...selector.store.timings_csv import read_timings, write_timings
+from ..capacity import limited_store
 from ..refusals import Refusal, Reply, check_limit
 from ..settings import Settings
 from .frames import Job
@@ -27,7 +28,7 @@ def add_timings(settings: Settings, job: Job, body: bytes) -> tuple[Reply, None]
             read_timings(Path(file.name), collector)
         except DataError as error:
             raise Refusal(422, str(error).replace(file.name, "the timings")) from error
-    store, found = Store(), collector.collected()
+    store, found = limited_store(settings, "max_timings"), collector.collected()
     _check_devices(settings, store, [timings.device for timings in found])
     added = store.add(found, replace=job.arguments["replace"] == "True")
     read = sum(map(len, found))
@@ -41,9 +42,9 @@ def export_timings(settings: Settings, job: Job, body: bytes) -> tuple[Reply, No
 
 
 def add_model(settings: Settings, job: Job, body: bytes) -> tuple[Reply, None]:
-    store, model = Store(), Model.from_bytes(body)
+    store, model = limited_store(settings, "max_models_bytes"), Model.from_bytes(body)
     _check_devices(settings, store, [model.device])
-    from ...selector.training.promotion import submit  # Only now: its libraries are slow to load.
+    from ...selector.training.promotion import submit  # XGBoost is slow to import.
 
     outcome = submit(store, model)
     verdict = {name: getattr(outcome, name) for name in ("promoted", "reason", "version")}
@@ -59,7 +60,8 @@ def export_model(settings: Settings, job: Job, body: bytes) -> tuple[Reply, None
 
 
 def _check_devices(settings: Settings, store: Store, devices: Iterable[Device]) -> None:
-    """Every worker holds every device in memory. And one upload may not redefine a device."""
+    """Limits the number of devices, because every worker holds them all in memory. Also refuses an
+    upload that would change a stored device's description."""
     known = store.devices()
     for device in devices:
         stored = known.get(device.name)

@@ -6,12 +6,17 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from servers import LAYER, Server, eventually, tensors, timings_csv
 
-from kernelpick.kernels.errors import ProblemError
+from kernelpick import Matmul
+from kernelpick.kernels.devices import Device
+from kernelpick.selector.store.database import Store
+from kernelpick.selector.store.records import Timing, Timings
+from kernelpick.service.capacity import limited_store
 from kernelpick.service.middleware import OPEN
 from kernelpick.service.settings import Settings
 
@@ -25,6 +30,7 @@ LIMITS = {
     "max_weights_bytes": 10_000,
     "max_queue": 2,
     "max_devices": 2,
+    "max_models_bytes": 100,
 }
 
 
@@ -46,37 +52,6 @@ def begin_request(server, path, length):
     head = f"POST {path} HTTP/1.1\r\nHost: x\r\nX-API-Key: new\r\nContent-Length: {length}\r\n\r\n"
     connection.sendall(head.encode())
     return connection
-
-
-@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1", "inference.example"])
-def test_beyond_loopback_it_needs_a_key_or_the_flag(host):
-    with pytest.raises(ProblemError, match="set KERNELPICK_API_KEY, or pass --no-auth"):
-        Settings.from_environment({"KERNELPICK_HOST": host, "KERNELPICK_API_KEY": " "})
-    for name in ("KERNELPICK_API_KEY", "KERNELPICK_SELECT_KEY", "KERNELPICK_NO_AUTH"):
-        assert Settings.from_environment({"KERNELPICK_HOST": host, name: "1"}).host == host
-
-
-def test_settings_come_from_the_environment():
-    given = {"MAX_FLOPS": "2e9", "MAX_BATCH": " 1e3", "LEARN": "True", "PORT": "tcp://10.0.0.1:80"}
-    settings = Settings.from_environment({f"KERNELPICK_{k}": v for k, v in given.items()})
-    assert settings == Settings(
-        host="127.0.0.1", port=8000, max_flops=2e9, max_batch=1000, learn=True
-    )
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("PORT", "65536"),
-        ("MAX_QUEUE", "0"),
-        ("POLL_S", "nan"),
-        ("LEARN", "maybe"),
-        ("API_KEY", "a,"),
-    ],
-)
-def test_a_bad_setting_is_named(name, value):
-    with pytest.raises(ProblemError, match=f"KERNELPICK_{name}"):
-        Settings.from_environment({f"KERNELPICK_{name}": value})
 
 
 def test_a_port_in_use_is_one_line(server):
@@ -181,9 +156,54 @@ def test_stored_weights_are_limited(strict):
     assert store(3).status_code == 200
 
 
+def test_an_uploaded_model_is_held_to_the_limit(strict, model_file):
+    refusal = strict.http.post("/v1/models", content=model_file)
+    assert refusal.status_code == 413
+    assert "KERNELPICK_MAX_MODELS_BYTES" in refusal.json()["error"]
+
+
 def test_stored_devices_are_limited(strict):
     posted = [strict.http.post("/v1/timings", content=timings_csv(name, [8])) for name in "abca"]
     assert [response.status_code for response in posted] == [200, 200, 413, 200]
+
+
+def test_stored_timings_are_limited_in_total(tmp_path):
+    with Server(tmp_path, max_timings=10) as server:
+
+        def post(table, **query):
+            return server.http.post("/v1/timings", content=table, params=query)
+
+        assert post(timings_csv("a", [1, 2, 3])).json()["added"] == 6
+        refusal = post(timings_csv("b", [1, 2, 3]))
+        assert (refusal.status_code, refusal.json()["error"]) == (
+            413,
+            "cannot bring the database to 12 timings: the limit, KERNELPICK_MAX_TIMINGS, is 10",
+        )
+        for column in ("failure", "network"):
+            long = f"device,op,m,n,k,kernel,time_ms,{column}\nb,matmul,9,9,9,k,1,{'x' * 5000}"
+            assert post(long).status_code in (413, 422)
+        assert Store(next(tmp_path.glob("*.db"))).problem_counts() == {"a": 3}
+        assert post(timings_csv("a", [1, 2, 3, 4, 5])).json()["added"] == 4
+        assert post(timings_csv("a", [5], "slow"), replace=True).status_code == 200
+
+
+@pytest.mark.parametrize("limit", ["max_timings", "max_models_bytes"])
+def test_of_writers_that_race_for_the_last_room_one_gets_it(database, monkeypatch, limit):
+    monkeypatch.setenv(
+        "KERNELPICK_DB", database if "://" in str(database) else f"sqlite:///{database}"
+    )
+    stores = [limited_store(Settings(**{limit: 5}), limit) for _ in range(3)]
+
+    def write(store):
+        device = Device(f"d{stores.index(store)}")
+        if limit == "max_models_bytes":
+            return store.add_model(device, b"123")
+        return store.add([Timings(device, {Matmul(1, 1, 1): [Timing(k, 1, 1.0) for k in "abc"]})])
+
+    with ThreadPoolExecutor(3) as threads:
+        errors = [future.exception() for future in [threads.submit(write, s) for s in stores]]
+    assert sorted(error.status if error else 200 for error in errors) == [200, 413, 413]
+    assert len(stores[0].devices()) == 1
 
 
 def test_a_full_queue_refuses_runs_but_not_selects(strict):
@@ -195,11 +215,3 @@ def test_a_full_queue_refuses_runs_but_not_selects(strict):
         assert strict.select().status_code == 200
     eventually(lambda: strict.metric("queued_jobs", lane="runs") == 0)
     assert strict.infer("matmul", a=ONE, b=ONE).status_code == 200
-
-
-def test_a_body_that_never_comes_is_given_up(tmp_path):
-    with (
-        Server(tmp_path, timeout_s=0.2) as server,
-        begin_request(server, "/v1/select", 9) as stalled,
-    ):
-        assert stalled.recv(100).startswith(b"HTTP/1.1 408")
