@@ -1,4 +1,4 @@
-"""Starts the service's processes, and sees them out."""
+"""Starts the service's processes, and stops them in order."""
 
 import contextlib
 import os
@@ -13,6 +13,7 @@ from ..kernels import registry
 from ..kernels.errors import KernelpickError
 from ..selector.frozen import frozen_by_environment
 from . import children, logs
+from .connection import Connection
 from .run_lock import FOLDER_VARIABLE
 from .settings import Settings
 
@@ -23,7 +24,7 @@ def serve() -> None:
     settings = Settings.from_environment()
     device = registry.backend(settings.device).device()
     children.use_every_cpu()
-    frozen_by_environment()  # A bad file is refused here, and not by each worker.
+    frozen_by_environment()  # A bad plan file is refused once here, and not by each worker.
     logs.configure(settings)
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(_listen(settings))
@@ -43,6 +44,7 @@ def serve() -> None:
             f"{__package__}.app:create_app",
             factory=True,
             workers=settings.workers,
+            http=Connection,
             ws="none",
             lifespan="on",
             log_config=None,
@@ -78,6 +80,7 @@ def _listen(settings: Settings) -> socket.socket:
         raise KernelpickError(
             f"cannot listen on {settings.host}:{settings.port}: {cause}"
         ) from error
-    # Connections inherit this. Without it, a body waits for its head to be acknowledged.
+    # Connections inherit this. Without it, a response's body waits until the client has
+    # acknowledged the packet with its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
