@@ -1,7 +1,7 @@
 """The JSON that requests carry. Problems and tensors' data stay unparsed until they are needed."""
 
 import re
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct, field
@@ -11,10 +11,13 @@ from .refusals import Refusal
 T = TypeVar("T")
 
 VERSION = "1"
-"""Of both of the protocol's models."""
+"""The one version that the protocol's models, conv2d and matmul, have."""
 
 Size = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Name = Annotated[str, Meta(max_length=200)]
+# MLServer's clients name the Python type that a request or a tensor stands for: a NumPy array, or a
+# data frame with a column for each tensor. The numbers travel in the same way for both.
+ContentType = Literal["np", "pd"] | None
 
 _PATH = re.compile(r"at `\$\.?([^`]*)`$")
 _FIELD = re.compile(r"field `([^`]*)`")
@@ -50,6 +53,9 @@ class MatmulParameters(DeviceAndConstraints, kw_only=True):
     # Triton's clients may send these hints to its scheduler. They have no effect here.
     priority: int = 0
     timeout: int = 0
+    content_type: ContentType = None
+    headers: dict[str, Any] | None = None
+    """MLServer's messages carry this field, which has no effect here."""
 
 
 class Conv2dParameters(MatmulParameters, kw_only=True):
@@ -84,6 +90,8 @@ class Input(Struct):
 
 class OutputParameters(Struct, forbid_unknown_fields=True):
     binary_data: bool | None = None
+    content_type: ContentType = None
+    headers: dict[str, Any] | None = None
 
 
 class Output(Struct):

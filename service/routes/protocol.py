@@ -15,7 +15,8 @@ RELEASE = metadata.version("kernelpick")
 
 router = APIRouter(tags=["run"])
 
-# A model's metadata names one datatype and one rank. The others are taken as well.
+# The protocol's metadata can state only one datatype and one rank for a tensor, so it gives the
+# usual ones. Requests may use others.
 _RANKS = {
     "conv2d": {"x": 4, "weight": 4, "bias": 1, "y": 4},
     "matmul": {"a": 2, "b": 2, "bias": 1, "y": 2},
@@ -34,7 +35,8 @@ def _example(**shapes: int) -> dict[str, Any]:
 
 @router.get("/v2")
 async def server_metadata() -> dict[str, Any]:
-    return {"name": "kernelpick", "version": RELEASE, "extensions": ["binary_tensor_data"]}
+    extensions = ["binary_tensor_data", "model_configuration"]
+    return {"name": "kernelpick", "version": RELEASE, "extensions": extensions}
 
 
 @router.get("/v2/health/live")
@@ -57,6 +59,23 @@ async def model_metadata(model: Model) -> dict[str, Any]:
     )
     about = {"name": model, "versions": [VERSION], "platform": "kernelpick"}
     return about | {"inputs": inputs, "outputs": [output]}
+
+
+@router.get("/v2/models/{model}/config")
+@router.get(f"/v2/models/{{model}}/versions/{VERSION}/config", include_in_schema=False)
+async def model_config(model: Model) -> dict[str, Any]:
+    """Triton's ModelConfig. Only the first input is required, since stored weights may stand in
+    for the others. A `max_batch_size` of 0 means that no batch axis is implied."""
+    first, *others, output = (
+        {"name": name, "data_type": "TYPE_FP32", "dims": [-1] * rank}
+        for name, rank in _RANKS[_known(model)].items()
+    )
+    inputs = [
+        tensor | {"format": "FORMAT_NONE", "is_shape_tensor": False, "optional": tensor in others}
+        for tensor in (first, *others)
+    ]
+    about = {"name": model, "platform": "kernelpick", "backend": "kernelpick", "max_batch_size": 0}
+    return about | {"input": inputs, "output": [output]}
 
 
 @router.get("/v2/models/{model}/ready")

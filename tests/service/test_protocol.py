@@ -60,15 +60,42 @@ def test_health_and_metadata(client):
     assert client.get_server_metadata() == {
         "name": "kernelpick",
         "version": __version__,
-        "extensions": ["binary_tensor_data"],
+        "extensions": ["binary_tensor_data", "model_configuration"],
     }
     metadata = client.get_model_metadata("conv2d")
     assert metadata == client.get_model_metadata("conv2d", *metadata["versions"])
     assert [tensor["name"] for tensor in metadata["inputs"]] == ["x", "weight", "bias"]
     assert metadata["outputs"] == [{"name": "y", "datatype": "FP32", "shape": [-1] * 4}]
-    for call in (client.get_model_metadata, lambda name: client.infer(name, [])):
+    for call in (
+        client.get_model_metadata,
+        client.get_model_config,
+        lambda name: client.infer(name, []),
+    ):
         with pytest.raises(InferenceServerException, match=r"404.*no model 'resnet'"):
             call("resnet")
+
+
+@pytest.mark.parametrize("model", ["conv2d", "matmul"])
+def test_a_models_configuration_agrees_with_its_metadata(client, model):
+    config, metadata = client.get_model_config(model), client.get_model_metadata(model)
+    assert config == client.get_model_config(model, "1")
+    assert (config["name"], config["max_batch_size"]) == (model, 0)
+    for side in ("input", "output"):
+        assert [(t["name"], t["data_type"], t["dims"]) for t in config[side]] == [
+            (t["name"], f"TYPE_{t['datatype']}", t["shape"]) for t in metadata[f"{side}s"]
+        ]
+    assert [tensor["optional"] for tensor in config["input"]] == [False, True, True]
+
+
+@pytest.mark.parametrize("whole", ["np", "pd", None])
+def test_mlservers_content_types_are_accepted_at_every_level(server, whole):
+    a, b, array = random(2, 3), random(3, 4), {"content_type": "np", "headers": None}
+    body = {
+        "parameters": {"content_type": whole, "headers": None},
+        "inputs": [tensor | {"parameters": array} for tensor in tensors(a=a, b=b)],
+        "outputs": [{"name": "y", "parameters": array}],
+    }
+    assert_close(output(server.http.post("/v2/models/matmul/infer", json=body)), a @ b)
 
 
 @pytest.mark.parametrize("dtype", DATATYPES)
@@ -206,6 +233,11 @@ NO_DATA = {"name": "a", "shape": [2, 2], "datatype": "FP32"}
         ({"inputs": [NO_DATA | {"parameters": {"binary_data_size": 16}}, B]}, "a", "0 bytes are"),
         ({"inputs": [A, B], "outputs": [{"name": "z"}]}, "outputs", "the only output is y"),
         ({"inputs": [A, B], "parameters": {"groups": 2}}, "parameters.groups", "unknown field"),
+        (
+            {"inputs": [A, B], "parameters": {"content_type": "str"}},
+            "parameters.content_type",
+            "str",
+        ),
         ({"inputs": [A, B], "parameters": {"activation": "step"}}, "activation", "one of relu"),
         ({"inputs": [A, B], "parameters": {"device": "abacus"}}, "device", "one of cpu"),
     ],
