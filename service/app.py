@@ -17,7 +17,9 @@ from .settings import Settings
 from .state import WorkerState
 
 _SWITCH_INTERVAL_S = 0.0005  # The longest that a reload, in its thread, holds up the event loop.
-_COLLECT_AFTER = 5000  # New objects. Remembered answers are many, and form no cycles.
+# New objects between garbage collections. This is more than Python's default, because a worker
+# remembers many answers, and they form no cycles that a collection could free.
+_COLLECT_AFTER = 5000
 
 
 async def _unrouted(request: Request, error: Any) -> Response:
@@ -60,4 +62,5 @@ def create_app() -> Middleware:
     for routes in (select, protocol, data, operate):
         app.include_router(routes.router)
     app.openapi = functools.cache(lambda: openapi.document(app))  # type: ignore[method-assign]
-    return Middleware(app, settings, select.handlers(state.answers, settings))
+    handlers = select.handlers(state.answers, settings)
+    return Middleware(app, settings, {path: state.with_probing(h) for path, h in handlers.items()})

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -20,7 +20,16 @@ from ..selector.store.engine import Database, DatabaseError
 from .logs import event
 from .settings import Settings
 
-_RELOAD_SHARE = 0.1  # Of the time, at most, while something writes without pause.
+# While another process writes without pause, at most this share of the time goes to reloading.
+_RELOAD_SHARE = 0.1
+
+
+class NotProbed(Exception):
+    """This machine's device of a back end is not known until `DeviceSelectors.probe` has run."""
+
+    def __init__(self, backend: str) -> None:
+        super().__init__(backend)
+        self.backend = backend
 
 
 class LoadedDevice(NamedTuple):
@@ -39,7 +48,8 @@ class LoadedDevice(NamedTuple):
 
 
 class DeviceSelectors:
-    """With `only_here`, it loads the default device, and this machine's others once asked."""
+    """A selector for each device. With `only_here`, that is the default device, and this machine's
+    others once they are asked for. `changed` is called after any selector has been replaced."""
 
     def __init__(
         self,
@@ -51,11 +61,14 @@ class DeviceSelectors:
         self.default = registry.backend(settings.device).device()
         self._frozen = frozen_by_environment()
         self.loaded: dict[str, LoadedDevice] = {}
+        """By device name. It is replaced and never changed, so readers need no lock."""
         self.up: bool | None = None
-        self._here = {self.default.name: self.default}
+        """Whether the database answered the last refresh, or None before the first."""
+        self._probed = {settings.device: self.default}
+        """This machine's devices, by back end."""
         self._store: Store | None = None
-        self._seen: dict[str, object] = {}
-        self._refreshing = threading.Lock()
+        self._loaded_revisions: dict[str, object] = {}
+        self._refreshing, self._swapping = threading.Lock(), threading.Lock()
         self._reload_s = 0.0
 
     def store(self) -> Store:
@@ -66,19 +79,35 @@ class DeviceSelectors:
         return self.store().database
 
     def find(self, name: str | None) -> LoadedDevice:
-        """`name` is a device's, or a back end's for this machine's device of that kind."""
+        """`name` is a device's, or a back end's for this machine's device of that kind. This only
+        reads memory, so the event loop may call it. Where that fails, it raises NotProbed."""
         name = self.default.name if name is None else name
-        if name not in self.loaded and name.lower() in registry.BACKENDS:
-            device = registry.backend(name.lower()).device()
-            name = device.name
-            if name not in self.loaded:  # The next poll brings in what is stored of it.
-                self._here = self._here | {name: device}
-                self.loaded = {name: self._without_database(device)} | self.loaded
+        if name not in self.loaded and (backend := name.lower()) in registry.BACKENDS:
+            if backend not in self._probed:
+                raise NotProbed(backend)
+            name = self._probed[backend].name
         if name not in self.loaded:
             raise DeviceError(f"there is no device named {name!r:.100}: /v1/devices lists them")
         return self.loaded[name]
 
+    def probe(self, backend: str) -> None:
+        """Finds this machine's device. For cuda that imports CuPy and starts the driver, which can
+        take seconds. The next refresh brings in what the database has for the device."""
+        device = registry.backend(backend).device()
+        self._add_missing([device])
+        with self._swapping:
+            self._probed = self._probed | {backend: device}
+
+    def find_or_probe(self, name: str | None) -> LoadedDevice:
+        """`find`, for callers that are not on the event loop."""
+        try:
+            return self.find(name)
+        except NotProbed as missing:
+            self.probe(missing.backend)
+            return self.find(name)
+
     def pause_s(self) -> float:
+        """How long to wait before the next refresh."""
         return max(self._settings.poll_s, self._reload_s / _RELOAD_SHARE)
 
     def refresh(self) -> bool:
@@ -90,8 +119,7 @@ class DeviceSelectors:
                 if self.up is not False:
                     event("database down", logging.WARNING, cause=str(error))
                 self.up, self._store = False, None
-                missing = (d for d in self._devices(_offline()) if d.name not in self.loaded)
-                self.loaded = {d.name: self._without_database(d) for d in missing} | self.loaded
+                self._add_missing(self._devices(self._new_selector(offline=True)))
                 return False
             if self.up is False:
                 event("database up")
@@ -99,8 +127,9 @@ class DeviceSelectors:
             return True
 
     def _devices(self, selector: Selector) -> list[Device]:
+        here = {device.name: device for device in self._probed.values()}
         others = {} if self._only_here else {device.name: device for device in selector.devices()}
-        return list((self._here | others | self._here).values())
+        return list((here | others | here).values())
 
     def _load_changes(self) -> None:
         with self.database().transaction() as connection:
@@ -109,48 +138,56 @@ class DeviceSelectors:
             active = sa.select(sa.func.sum(schema.models.c.id)).where(schema.models.c.active)
             models = connection.scalar(active)
 
-        def mark(name: str) -> object:
-            """A device without a model borrows another's, so any model may change its answers."""
+        def revision(name: str) -> object:
+            """Changes whenever the device's answers may. One without a model of its own borrows
+            another's, so its revision also covers all the models in force."""
             own = name in self.loaded and self.loaded[name].has_own_model
             return changes.get(name), None if own else models
 
-        watched = {*self._here, *self.loaded, *(() if self._only_here else changes)}
+        here = (device.name for device in self._probed.values())
+        watched = {*here, *self.loaded, *(() if self._only_here else changes)}
         self._reload_s, start = 0.0, time.monotonic()
-        if all(self._seen.get(name) == mark(name) for name in watched):
+        if all(self._loaded_revisions.get(name) == revision(name) for name in watched):
             return
         listing = Selector()
         listing.reload()
         for device in self._devices(listing):
-            if self._seen.get(device.name) != mark(device.name):
+            if self._loaded_revisions.get(device.name) != revision(device.name):
                 self._load(device)
-                self._seen[device.name] = mark(device.name)
+                self._loaded_revisions[device.name] = revision(device.name)
         self._reload_s = time.monotonic() - start if self.up else 0.0
 
     def _load(self, device: Device) -> None:
-        # Workers remember answers themselves. Cached choices would also refer back to their
-        # selector, and keep a replaced one in memory until a full collection.
-        entry = LoadedDevice(device, Selector(cached=self._only_here))
-        entry.selector.use_frozen(self._frozen)
+        new = LoadedDevice(device, self._new_selector())
         try:
-            entry.selector.reload(device)
+            new.selector.reload(device)
         except DatabaseError:
             raise
         except DataError as error:  # One device's damaged rows must not hold up the others.
             event("device not loaded", logging.WARNING, device=device.name, cause=str(error))
-            entry = self.loaded.get(device.name) or self._without_database(device)
-        self.loaded = self.loaded | {device.name: entry}
+            new = self.loaded.get(device.name) or self._without_database(device)
+        with self._swapping:
+            self.loaded = self.loaded | {device.name: new}
         self._changed()
         if not self._only_here and self.up is not None:
-            event("loaded", device=device.name, model=entry.model and entry.model.device.name)
+            event("loaded", device=device.name, model=new.model and new.model.device.name)
+
+    def _add_missing(self, devices: Iterable[Device]) -> None:
+        """Those that have no selector yet get one that answers from the shipped models."""
+        new = {d.name: self._without_database(d) for d in devices if d.name not in self.loaded}
+        with self._swapping:
+            self.loaded = new | self.loaded
 
     def _without_database(self, device: Device) -> LoadedDevice:
-        selector = _offline()
-        selector.use_frozen(self._frozen)
-        selector.model(device)
+        selector = self._new_selector(offline=True)
+        selector.model(device)  # Reads the model's file now, so that no request has to.
         return LoadedDevice(device, selector)
 
-
-def _offline() -> Selector:
-    selector = Selector()
-    selector.location = None
-    return selector
+    def _new_selector(self, offline: bool = False) -> Selector:
+        # A worker remembers answers itself. Cached choices would also refer back to their
+        # selector, and keep a replaced one in memory until a full garbage collection.
+        selector = Selector(cached=self._only_here)
+        if offline:
+            selector.location = None
+        selector.use_frozen(self._frozen)
+        return selector

@@ -9,14 +9,17 @@ import signal
 from collections.abc import AsyncIterator
 
 from starlette.requests import Request
+from starlette.types import Message, Receive
 
 from ..kernels.errors import DataError
 from . import metrics
 from .answers import Answers
 from .demand import Answer
+from .device_selectors import NotProbed
 from .jobs.frames import Job, Result
 from .jobs.job_queue import JobQueue
 from .logs import event
+from .middleware import Headers, Select
 from .settings import Settings
 
 
@@ -26,12 +29,13 @@ class WorkerState:
         self.answers = Answers(settings)
         self.selectors = self.answers.selectors
         self.runs = JobQueue("runs", settings, self._count_run)
-        self.data = JobQueue("data", settings, self._take_up_write)
+        self.data = JobQueue("data", settings, self._refresh_after_write)
 
     @contextlib.asynccontextmanager
     async def running(self, app: object) -> AsyncIterator[None]:
         await self._refresh()
-        gc.freeze()  # A collection that walked the libraries' objects would stall a request.
+        # A garbage collection that walked all the libraries' objects would stall a request.
+        gc.freeze()
         tasks = [asyncio.create_task(self._poll()), asyncio.create_task(self._save_demand_often())]
         event("ready")
         try:
@@ -42,7 +46,30 @@ class WorkerState:
             await self.runs.close()
             await self.data.close()
             await self.save_demand()
-            gc.unfreeze()  # Or nanobind would report leaks at exit.
+            gc.unfreeze()  # At exit, nanobind would report frozen objects as leaks.
+
+    def with_probing(self, select: Select) -> Select:
+        """Wraps a select's handler. If the request is the first to name a back end, a thread finds
+        this machine's device while other requests go on, and the handler then starts over."""
+
+        async def handle(headers: Headers, receive: Receive) -> bytes:
+            received: list[Message] = []
+
+            async def record() -> Message:
+                received.append(await receive())
+                return received[-1]
+
+            try:
+                return await select(headers, record)
+            except NotProbed as missing:
+                await asyncio.to_thread(self.selectors.probe, missing.backend)
+
+            async def replay() -> Message:
+                return received.pop(0)
+
+            return await select(headers, replay)
+
+        return handle
 
     async def _count_run(self, job: Job, result: Result) -> None:
         if ran := result.ran:
@@ -51,8 +78,8 @@ class WorkerState:
                 metrics.choices(ran.source).inc()
                 self.answers.tally.add([Answer(ran.device, ran.problem, ran.source)])
 
-    async def _take_up_write(self, job: Job, result: Result) -> None:
-        """The caller's next select on this worker sees what it wrote."""
+    async def _refresh_after_write(self, job: Job, result: Result) -> None:
+        """Reloads before an upload is answered, so that this worker's next select sees it."""
         if result.status == 200 and job.size:
             await self._refresh()
 
@@ -67,12 +94,14 @@ class WorkerState:
             except Exception:
                 event("reload failed", logging.ERROR)
             if (parent := multiprocessing.parent_process()) and not parent.is_alive():
-                return signal.raise_signal(signal.SIGTERM)  # An orphan would keep the port.
+                # The supervisor was killed. A worker that went on would keep the port in use.
+                return signal.raise_signal(signal.SIGTERM)
 
     async def save_demand(self) -> None:
         tally, selectors = self.answers.tally, self.selectors
         recent = tally.take()
-        with contextlib.suppress(DataError):  # The counts wait, and the poll logs the cause.
+        # If the database fails, the counts are kept for the next try, and `_poll` logs the cause.
+        with contextlib.suppress(DataError):
             await asyncio.to_thread(
                 tally.save, recent, selectors.database if selectors.up else None
             )

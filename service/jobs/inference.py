@@ -157,7 +157,7 @@ class Inference:
         workspace = int(min(asked, self._settings.max_tensor_bytes))
         constraints = Constraints(workspace, given.max_error, given.exact)
         if given.kernel is None:
-            selector = self._selectors.find(device.backend).selector
+            selector = self._selectors.find_or_probe(device.backend).selector
             choice = selector.select(problem, device, constraints, one_shot=given.weights is None)
             return registry.kernel(choice.kernel), choice.source
         kernel = registry.kernel(given.kernel)

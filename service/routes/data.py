@@ -46,7 +46,7 @@ def models(request: Request) -> dict[str, Any]:
 
 
 @router.get("/models/download", response_class=Response)
-async def download_model(request: Request, device: DeviceName = None) -> Response:
+def download_model(request: Request, device: DeviceName = None) -> Response:
     """The file of the model that answers for a device."""
     description = json.dumps(_loaded_device(request, device).device.to_dict())
     return worker_state(request).data.response("export_model", description=description)
@@ -59,7 +59,7 @@ async def submit_model(request: Request) -> Response:
 
 
 @router.get("/timings", response_class=Response)
-async def export_timings(request: Request, device: DeviceName = None) -> Response:
+def export_timings(request: Request, device: DeviceName = None) -> Response:
     """A device's timings, as CSV."""
     name = _loaded_device(request, device).device.name
     return worker_state(request).data.response("export_timings", device=name)
@@ -97,7 +97,7 @@ def demand(
 def _listed(selectors: DeviceSelectors, asked: Demand) -> dict[str, Any]:
     row = asked._asdict() | {"problem": asked.problem.to_dict(), "kernel": None, "source": None}
     try:
-        device, selector = selectors.find(asked.device)
+        device, selector = selectors.find_or_probe(asked.device)
         choice = selector.select(asked.problem, device)
     except KernelpickError:
         return row
@@ -105,7 +105,8 @@ def _listed(selectors: DeviceSelectors, asked: Demand) -> dict[str, Any]:
 
 
 def _loaded_device(request: Request, device: str | None) -> LoadedDevice:
+    """This may block, so routes that call it are not `async`: FastAPI runs them in a thread."""
     try:
-        return worker_state(request).selectors.find(device)
+        return worker_state(request).selectors.find_or_probe(device)
     except DeviceError as error:
         raise Refusal(404, str(error), "device") from error
