@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+import types
 import warnings
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from kernelpick.selector.store.database import Store
 from kernelpick.selector.workloads.sampler import Task
 
 PROBLEMS = [Matmul(m, 24, 16) for m in range(1, 13)]
+RAISING = Matmul(50, 24, 16)
 # With no accelerator to count, Ray asks no cloud's metadata server about one.
 NODE = {"node_ip_address": "127.0.0.1", "num_gpus": 0, "resources": {"TPU": 0}}
 
@@ -27,40 +29,47 @@ NODE = {"node_ip_address": "127.0.0.1", "num_gpus": 0, "resources": {"TPU": 0}}
 def main(folder):
     cluster = Cluster()
     nodes = {}
+    os.environ["OMP_NUM_THREADS"] = "1"  # As `ray up` does. The first node must not heed it.
     for threads in (2, 1, 1):
-        os.environ["KERNELPICK_THREADS"] = str(threads)
+        os.environ["KERNELPICK_THREADS"] = "" if threads == 2 else "1"
         nodes[cluster.add_node(num_cpus=2, include_dashboard=False, **NODE).node_id] = threads
     del os.environ["KERNELPICK_THREADS"]
     doomed = next(n for n in cluster.worker_nodes if nodes[n.node_id] == 1)
-    calls, killed, waited_for = [], [], spreading._Station._result
+    calls, killed, waited_for = [], [], spreading._RemoteWorker._result
 
-    def result(station, call, limit):
+    def result(worker, call, limit):
         """Strikes while a measurement is under way."""
         if sys._getframe(1).f_code.co_name != "measure":
-            return waited_for(station, call, limit)
-        node, start = station._node["NodeID"], time.monotonic()
+            return waited_for(worker, call, limit)
+        node, start = worker._node["NodeID"], time.monotonic()
         if node == doomed.node_id and "node" not in killed:
             killed.append("node")
             cluster.remove_node(doomed, allow_graceful=False)
         try:
             if nodes[node] == 2 and len(calls) > 2 and "actor" not in killed:
                 killed.append("actor")
-                os.kill(actor_pid(station), signal.SIGKILL)
-            return waited_for(station, call, limit)
+                os.kill(actor_pid(worker), signal.SIGKILL)
+            return waited_for(worker, call, limit)
         finally:
             calls.append((start, time.monotonic()))
 
-    spreading._Station._result = result
+    def measure(worker, problem, kernels, *limits):
+        """The actor raises on a kernel that it does not have."""
+        unknown = [types.SimpleNamespace(name="unknown")]
+        return measured(worker, problem, unknown if problem == RAISING else kernels, *limits)
+
+    measured = spreading._RemoteWorker.measure
+    spreading._RemoteWorker._result, spreading._RemoteWorker.measure = result, measure
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         progress = spreading.profile_on_cluster(
             cluster.address,
             Store(folder / "store.db"),
             "cpu",
-            lambda device: [Task(problem, "net") for problem in PROBLEMS * 2],
+            lambda device: [Task(problem, "net") for problem in [*PROBLEMS, RAISING, *PROBLEMS]],
             budget_s=1000,
         )
-    spreading._Station._result = waited_for
+    spreading._RemoteWorker._result = waited_for
     listening = sorted(addresses())
     command = [
         sys.executable,
@@ -78,6 +87,7 @@ def main(folder):
     report = {
         "listening": listening,
         "timings": {device.name: part.timings for device, part in progress.items()},
+        "passed_over": [cause for part in progress.values() for _, cause in part.passed_over],
         "killed": sorted(killed),
         "calls": sorted(calls),
         "warnings": [str(warning.message) for warning in caught],
@@ -94,10 +104,10 @@ def addresses():
     return {s.laddr.ip for s in sockets if s.pid in family and s.status == psutil.CONN_LISTEN}
 
 
-def actor_pid(station):
+def actor_pid(worker):
     import ray
 
-    return ray._private.state.actors(station._actor._actor_id.hex())["Pid"]
+    return ray._private.state.actors(worker._actor._actor_id.hex())["Pid"]
 
 
 if __name__ == "__main__":

@@ -41,6 +41,8 @@ def keep_ray_at_home(folder):
 def test_no_row_is_lost_or_doubled_when_an_actor_and_a_node_are_killed():
     if not importlib.util.find_spec("ray"):
         unavailable("Ray")
+    if registry.backend("cpu").device().threads < 2:
+        pytest.skip("one of its nodes needs two CPUs")
     with tempfile.TemporaryDirectory(dir="/tmp") as name:  # Short enough for a socket's path.
         folder, program = Path(name), Path(__file__).with_name("ray_cluster.py")
         subprocess.run([sys.executable, program, folder], env=keep_ray_at_home(folder), check=True)
@@ -51,6 +53,8 @@ def test_no_row_is_lost_or_doubled_when_an_actor_and_a_node_are_killed():
     assert {address.removeprefix("::ffff:") for address in report["listening"]} == {"127.0.0.1"}
     assert report["killed"] == ["actor", "node"]
     assert sum("went on without node" in warning for warning in report["warnings"]) == 1
+    assert len(report["passed_over"]) == 2  # Once for each kind of device.
+    assert all("no kernel named 'unknown'" in cause for cause in report["passed_over"])
     assert sorted(timings.device.threads for timings in stored) == [1, 2]
     kernels = [kernel for kernel in registry.backend("cpu").kernels() if not kernel.missing()]
     for timings in stored:
