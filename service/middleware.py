@@ -27,8 +27,9 @@ _READS = ("GET", "HEAD")
 
 
 class Middleware:
-    """A select key may read, and may POST to the `selects`. Those are also called directly:
-    FastAPI's routing, injection and response objects would cost more than the answer does.
+    """Wraps the FastAPI app. `selects` has the handlers of the select routes, by path, which are
+    called directly: FastAPI's routing, injection and response objects would cost more than the
+    answer does. They are also the only routes to which a select key may POST.
     """
 
     def __init__(self, app: ASGIApp, settings: Settings, selects: Mapping[str, Select]) -> None:
@@ -42,7 +43,7 @@ class Middleware:
             return await self._app(scope, receive, send)
         start, status, cause = time.perf_counter(), 0, None
 
-        def noting(message: Message) -> Awaitable[None]:
+        def send_noting_status(message: Message) -> Awaitable[None]:
             nonlocal status
             status = status or message["status"]
             return send(message)
@@ -57,10 +58,12 @@ class Middleware:
                     (b"content-type", b"application/json"),
                     (b"content-length", b"%d" % len(body)),
                 ]
-                await noting({"type": "http.response.start", "status": 200, "headers": head})
+                await send_noting_status(
+                    {"type": "http.response.start", "status": 200, "headers": head}
+                )
                 await send({"type": "http.response.body", "body": body})
             else:
-                await self._app(scope, receive, noting)
+                await self._app(scope, receive, send_noting_status)
         except ClientDisconnect:
             status = 499
         except Exception as error:
@@ -71,7 +74,7 @@ class Middleware:
             elif isinstance(error, DatabaseError):
                 event("database failed", logging.WARNING, cause=cause)
             if not status:
-                await respond(reply_to(error))(scope, receive, noting)
+                await respond(reply_to(error))(scope, receive, send_noting_status)
         seconds = time.perf_counter() - start
         route = path if select else getattr(scope.get("route"), "path", "other")
         count, histogram = metrics.request(route, status)

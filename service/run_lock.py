@@ -1,4 +1,4 @@
-"""How a service's processes keep out of each other's way, through one file."""
+"""A lock that a process holds while it runs a kernel. Its file records when that ended."""
 
 import contextlib
 import fcntl

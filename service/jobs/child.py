@@ -1,4 +1,4 @@
-"""The child's side: does one job after another."""
+"""The child process, which reads jobs from its worker and does one after another."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ def _decompressed(settings: Settings, job: Job, body: bytes) -> bytes:
         return body
     if encoding not in ("gzip", "deflate"):
         raise Refusal(415, f"cannot read Content-Encoding {encoding!r:.40}: use gzip or deflate")
-    stream = zlib.decompressobj(32 + zlib.MAX_WBITS)  # Either header.
+    stream = zlib.decompressobj(32 + zlib.MAX_WBITS)  # This takes both gzip and zlib headers.
     with contextlib.suppress(zlib.error):
         body = stream.decompress(body, settings.max_body_bytes + 1)
         check_limit(

@@ -20,7 +20,7 @@ class KernelRun(NamedTuple):
     problem: Problem
     kernel: str
     source: str | None
-    """None if the caller forced the kernel."""
+    """The source of the selector's choice, or None if the caller forced the kernel."""
 
 
 class Result(NamedTuple):

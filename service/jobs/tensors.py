@@ -22,7 +22,7 @@ JSON_BYTES = 24
 
 _HEADER = "inference-header-content-length"
 _DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
-# JSON has no such numbers. Python's clients write them bare all the same.
+# JSON has no NaN or Infinity, but Python's clients write them all the same, without quotes.
 _BARE = re.compile(rb"(?<=[\[,\s])(NaN|-?Infinity)(?=[\],\s])")
 _NUMBER: Any = float | Literal["NaN", "Infinity", "-Infinity"]
 _SPELLED = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
@@ -81,7 +81,7 @@ class Tensor:
 
 
 def bounding_bytes(shape: Shape, itemsize: int) -> int:
-    """An empty axis counts as one, since it excuses no other from the limits."""
+    """An axis of size 0 counts as 1, so that a shape such as [0, 10**9] cannot pass the limits."""
     return math.prod(size or 1 for size in shape) * itemsize
 
 

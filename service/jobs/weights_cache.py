@@ -1,4 +1,4 @@
-"""Uploaded weights, and the plans made from them, kept at hand within a budget."""
+"""Uploaded weights, and the plans made from them, cached within a budget of bytes."""
 
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from ...kernels.plans import Plan
 from ...selector.store.weights import Arrays
 
 _PLANS_EACH = 8
-_LEAST_COST = 1 << 16
+_LEAST_COST = 1 << 16  # In bytes. Even tiny weights cost this, which bounds their number.
 
 
 @dataclass
@@ -39,7 +39,7 @@ class WeightsCache:
         return weights
 
     def trim(self) -> None:
-        """Drops those that were used longest ago, but never the last."""
+        """Drops those that were used longest ago, until the rest fit. The latest always stays."""
         total = sum(weights.cost() for weights in self._weights.values())
         while total > self._budget and len(self._weights) > 1:
             total -= self._weights.pop(next(iter(self._weights))).cost()

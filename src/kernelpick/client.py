@@ -25,7 +25,7 @@ from .selector.choice import Choice
 from .selector.dispatch import Selector, default_selector
 from .selector.model import Model
 
-_RETRY_AFTER_S = 5.0  # For which a service that failed is not asked again.
+_RETRY_AFTER_S = 5.0  # A service that failed is not asked again for this long.
 _PULL_TIMEOUT_S = 120.0
 _BATCH = 1024
 _READER = Fields("ask the service")
@@ -173,7 +173,7 @@ class Client:
             raise DeviceError(f"{self._name} is down, and here {error}") from error
 
     def _ask(self, path: str, body: dict[str, Any]) -> Any:
-        """None if the service is down."""
+        """The service's answer, or None if it is down and this client may fall back."""
         try:
             answer = self._json("POST", path, json=body)
         except _Unavailable as error:
