@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..kernels.dtypes import ITEMSIZE
-from ..kernels.operations import Conv2d
+from ..kernels.operations import Conv2d, Matmul
 from ..kernels.problems import Problem
 from . import _forest
 
@@ -50,6 +50,7 @@ def feature_row(p: Problem, units: int) -> bytes:
             bfloat16,
             units,
         )
+    assert isinstance(p, Matmul)
     sizes = p.batch, p.m, p.n, p.k
     return _forest.matmul_features(sizes, p.trans_a, p.trans_b, p.constant_b, size, bfloat16, units)
 

@@ -1,7 +1,10 @@
+import contextlib
 import importlib.util
+import sys
 
 import pytest
 
+from kernelpick.kernels import operations, registry
 from kernelpick.selector.dispatch import default_selector
 
 pytest_plugins = ["postgres"]
@@ -27,3 +30,56 @@ def home(tmp_path_factory, monkeypatch):
     monkeypatch.delenv("KERNELPICK_DB", raising=False)
     default_selector.cache_clear()
     return folder
+
+
+@pytest.fixture
+def toy_installed(tmp_path_factory):
+    """A context in which toy_operation.py is installed, as a package with an entry point is."""
+    folder = tmp_path_factory.mktemp("site")
+    (info := folder / "toy-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: toy\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[{registry.ENTRY_POINTS}]\ntoy = toy_operation\n")
+
+    def start_afresh():
+        for cache in (registry._pending_entry_points, registry.kernels, registry.all_kernels):
+            cache.cache_clear()
+        default_selector.cache_clear()
+
+    @contextlib.contextmanager
+    def installed():
+        try:
+            with pytest.MonkeyPatch.context() as patch:
+                patch.syspath_prepend(folder)
+                patch.setattr(operations, "_registered", dict(operations._registered))
+                patch.setattr(registry, "_added", dict(registry._added))
+                start_afresh()
+                _learn_features(patch, operations.OPERATIONS["gated"])
+                yield sys.modules["toy_operation"]
+        finally:
+            sys.modules.pop("toy_operation", None)
+            start_afresh()
+
+    return installed
+
+
+def _learn_features(patch, operation):
+    """selector/features.py does not ask an operation for its features yet."""
+    import numpy as np
+
+    from kernelpick.selector import chooser, features
+    from kernelpick.selector.training import curriculum
+
+    def feature_row(problem, units, native=features.feature_row):
+        if problem.op != operation.name:
+            return native(problem, units)
+        return np.array(operation.features(problem, units), np.float32).tobytes()
+
+    patch.setitem(features.NAMES, operation.name, list(operation.feature_names))
+    for module in (features, chooser, curriculum):
+        patch.setattr(module, "feature_row", feature_row)
+
+
+@pytest.fixture
+def toy(toy_installed):
+    with toy_installed() as module:
+        yield module

@@ -96,17 +96,17 @@ class Operation(ABC, Generic[P]):
         fields = problem.to_dict()
         for name, default in self.defaults.items():
             if name not in self.released_fields and (
-                fields[name] == default or self._is_respelled_default(problem, name)
+                fields[name] == default or self._is_respelled_default(problem, fields, name)
             ):
                 del fields[name]
         return fields
 
-    def _is_respelled_default(self, problem: P, name: str) -> bool:
+    def _is_respelled_default(self, problem: P, fields: Mapping[str, Any], name: str) -> bool:
         """A constructor may turn a default such as 1 or None into a canonical (1, 1)."""
-        if self.fields[name] is bool and isinstance(self.defaults[name], bool):
+        if isinstance(self.defaults[name], bool):
             return False
         with contextlib.suppress(ProblemError):
-            others = {field: getattr(problem, field) for field in self.fields if field != name}
+            others = {field: fields[field] for field in fields if field not in ("op", name)}
             return self.problem_class(**others) == problem
         return False
 

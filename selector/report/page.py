@@ -10,6 +10,7 @@ from ...kernels import registry
 from ...kernels.operations import problem_from_dict
 from ..figures import card_rows, shown
 from ..model import Model
+from ..store.unknown import unknown_part
 from ..training.dataset import Array, Dataset
 from ..workloads.summary import label
 from . import charts, winners
@@ -134,7 +135,7 @@ def _noise(model: Model, datasets: Sequence[Dataset]) -> str:
 def _worst(model: Model) -> str:
     rows = [
         (
-            label(problem_from_dict(pick["problem"])),
+            unknown_part(pick["problem"]) or label(problem_from_dict(pick["problem"])),
             pick["picked"],
             pick["best"],
             f"{pick['score']:.0%}",

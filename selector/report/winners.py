@@ -7,9 +7,10 @@ from html import escape
 import numpy as np
 
 from ...kernels import registry
+from ...kernels.operations import OPERATIONS
 from ..model import Model
 from ..training.dataset import Array, Dataset
-from ..workloads.summary import kind_of_layer, label
+from ..workloads.summary import label
 from . import charts
 from .charts import Axis
 from .markup import Html, section, table
@@ -18,16 +19,6 @@ _COLOURS = 12  # As many as the style sheet has. Families beyond them share the 
 _OTHERS = "others"
 _MOST_DOTS = 2500
 _MOST_NAMED = 3
-
-# For each op, the horizontal and the vertical axis: a title, and the features whose product it
-# shows. A convolution is `count` products, one for each group.
-_AXES = {
-    "conv2d": {
-        "output pixels, all images": ("rows",),
-        "multiplications for each pixel": ("count", "columns", "depth"),
-    },
-    "matmul": {"elements of one result": ("rows", "columns"), "k": ("depth",)},
-}
 
 
 def columns(data: Dataset) -> Array:
@@ -64,11 +55,8 @@ def _keys(shares: Iterable[tuple[str, str, float]]) -> str:
 
 def _over_shape(data: Dataset, colours: Mapping[str, str]) -> str:
     families, fastest = _families(data), columns(data)
-    values = {
-        title: np.prod([data.feature(name) for name in features], axis=0)
-        for title, features in _AXES[data.op].items()
-    }
-    across, up = values.values()
+    operation = OPERATIONS[data.op]
+    across, up = np.array([operation.position(problem) for problem in data.problems], float).T
     dots = [
         (
             across[row],
@@ -78,7 +66,7 @@ def _over_shape(data: Dataset, colours: Mapping[str, str]) -> str:
         )
         for row in np.random.default_rng(0).permutation(len(data))[:_MOST_DOTS]
     ]
-    x, y = (Axis.powers(*axis) for axis in values.items())
+    x, y = (Axis.powers(*axis) for axis in zip(operation.axes, (across, up), strict=True))
     legend = f'<div class="legend">{_keys(_shares(families, colours))}</div>'
     note = f"The fastest kernel on {len(dots):,} problems. Point at one to name it."
     return section(f"Winners over shape: {data.op}", note, charts.points(x, y, dots) + legend)
@@ -89,7 +77,7 @@ def _by_kind(model: Model, datasets: Sequence[Dataset], colours: Mapping[str, st
     for data in datasets:
         families, kinds = _families(data), defaultdict(list)
         for row, problem in enumerate(data.problems):
-            kinds[kind_of_layer(problem)].append(row)
+            kinds[OPERATIONS[data.op].kind(problem)].append(row)
         for kind, members in sorted(kinds.items(), key=lambda item: -len(item[1])):
             shares = _shares([families[row] for row in members], colours)
             bar = "".join(

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from ...kernels.devices import Device
 from ...kernels.errors import DataError, DeviceError
-from ...kernels.operations import problem_from_dict
+from ...kernels.operations import OPERATIONS, problem_from_dict
 from ...kernels.problems import Problem
 from . import schema
 from .collector import check_not_reserved
@@ -20,6 +20,7 @@ from .engine import Database
 from .location import default_location
 from .records import Rule, Timing, Timings
 from .reserved_names import RESERVED, rename_reserved
+from .unknown import unknown_part, warn_of_unknown
 
 T = TypeVar("T")
 
@@ -93,7 +94,8 @@ class Store:
             timed = problems.c.id.in_(sa.select(table.c.problem_id).where(ours))
             query = sa.select(problems).where(timed).order_by(problems.c.id)
             for problem_id, key, network in connection.execute(query):
-                problem = problem_of_key(key)
+                if (problem := problem_of_key(self.database, key)) is None:
+                    continue
                 result.rows[problem] = by_id.get(problem_id, [])
                 if network:
                     result.networks[problem] = network
@@ -145,10 +147,12 @@ class Store:
             .where(table.device_id == _id_of(device))
             .order_by(table.id)
         )
-        return [
-            Rule(action, kernel, key and problem_of_key(key))
-            for action, kernel, key in self._read(query)
-        ]
+        rules = []
+        for action, kernel, key in self._read(query):
+            problem = key and problem_of_key(self.database, key)
+            if problem or key is None:  # A rule without its problem would hold for every problem.
+                rules.append(Rule(action, kernel, problem))
+        return rules
 
     def change_rules(
         self, device: Device, add: Sequence[Rule] = (), remove: Sequence[Rule] = ()
@@ -230,14 +234,17 @@ def _id_of(device: str) -> Any:
 
 
 def problem_key(problem: Problem) -> str:
-    """Flags that are off are left out, so that a flag can be added without changing a key."""
-    fields = {name: value for name, value in problem.to_dict().items() if value is not False}
-    return json.dumps(fields, separators=(",", ":"))
+    return json.dumps(OPERATIONS[problem.op].stored_fields(problem), separators=(",", ":"))
 
 
-def problem_of_key(key: str) -> Problem:
+def problem_of_key(database: Database, key: str) -> Problem | None:
+    """None, after a warning, for a problem that this installation does not know."""
     try:
-        return problem_from_dict(json.loads(key))
+        description = json.loads(key)
+        if part := unknown_part(description):
+            warn_of_unknown(part, f"the database {database.label}")
+            return None
+        return problem_from_dict(description)
     except ValueError as error:
         raise DataError(f"cannot read a stored problem: {error}") from error
 

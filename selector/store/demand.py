@@ -51,4 +51,5 @@ def most_asked(database: Database, device: str | None, limit: int) -> list[Deman
     query = sa.select(demand).order_by(demand.c.requests.desc(), *demand.primary_key).limit(limit)
     with database.transaction() as connection:
         rows = connection.execute(query.filter_by(device=device) if device else query).all()
-    return [Demand(r.device, problem_of_key(r.problem), r.requests) for r in rows]
+    read = ((row, problem_of_key(database, row.problem)) for row in rows)
+    return [Demand(row.device, problem, row.requests) for row, problem in read if problem]

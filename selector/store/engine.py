@@ -33,7 +33,7 @@ class DatabaseError(DataError):
 
 class Database:
     def __init__(self, location: str | Path) -> None:
-        self._label = str(location) if isinstance(location, Path) else "at KERNELPICK_DB"
+        self.label = str(location) if isinstance(location, Path) else "at KERNELPICK_DB"
         with self._translating():
             url = _url(location)
             self.dialect = url.get_backend_name()
@@ -58,7 +58,7 @@ class Database:
 
     @contextlib.contextmanager
     def _translating(self) -> Iterator[None]:
-        failed = f"cannot use the database {self._label}"
+        failed = f"cannot use the database {self.label}"
         try:
             yield
         except ImportError as error:
@@ -108,7 +108,7 @@ class Database:
     def _migrate(self) -> None:
         from alembic import command, config, util
 
-        failed = f"cannot use the database {self._label}"
+        failed = f"cannot use the database {self.label}"
         settings = config.Config()
         scripts = str(Path(__file__).with_name("migrations"))
         settings.set_main_option("script_location", scripts.replace("%", "%%"))

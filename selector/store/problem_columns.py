@@ -7,7 +7,7 @@ reader can tell a field that it does not know from a column of someone's notes.
 import json
 from typing import Any
 
-from ...kernels.errors import ProblemError
+from ...kernels.errors import DataError, ProblemError
 from ...kernels.operations import OPERATIONS
 from ...kernels.problems import Problem
 from ..tables import Table
@@ -47,13 +47,22 @@ def _cell(value: Any, kind: object) -> object:
     return value if kind in (str, float) else json.dumps(value, separators=(",", ":"))
 
 
+class UnknownProblem(DataError):
+    """A row has an operation or a field that this installation does not know."""
+
+    def __init__(self, error: DataError, part: str) -> None:
+        super().__init__(*error.args)
+        self.part = part
+
+
 class ProblemReader:
     """Reads the problem of each row of a table, and each spelling only once."""
 
     def __init__(self, table: Table) -> None:
         self._table = table
-        ours = (*BASIC, *EXTRA, *later_columns())
-        self._indexes = [table.columns[name] for name in ours if name in table.columns]
+        dotted = [name for name in table.columns if "." in name]
+        self._unknown = sorted(set(dotted) - set(later_columns()))
+        self._indexes = [table.columns[n] for n in (*BASIC, *EXTRA, *dotted) if n in table.columns]
         self._seen: dict[tuple[str, ...], Problem] = {}
 
     def __call__(self, cells: list[str]) -> Problem:
@@ -68,7 +77,12 @@ class ProblemReader:
     def _read(self) -> Problem:
         table = self._table
         if (op := table.text("op", required=True).lower()) not in OPERATIONS:
-            raise table.error(f"op={op:.40} is neither {' nor '.join(OPERATIONS)}")
+            error = table.error(f"op={op:.40} is neither {' nor '.join(OPERATIONS)}")
+            raise UnknownProblem(error, f"the operation {op!r:.40}")
+        for heading in self._unknown:
+            if heading.startswith(f"{op}.") and table.text(heading):
+                part = f"the field {heading.removeprefix(f'{op}.')!r:.40} of {op}"
+                raise UnknownProblem(table.error(f"{part} is unknown"), part)
         row = {
             name: self._value(_heading(op, name), kind)
             for name, kind in OPERATIONS[op].columns.items()

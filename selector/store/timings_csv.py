@@ -10,21 +10,29 @@ from ...kernels.devices import Device
 from ...kernels.errors import DataError, DeviceError
 from ..tables import Table, read_lines, write_table
 from .collector import Collector
-from .problem_columns import BASIC, EXTRA, ProblemReader, problem_cells
+from .problem_columns import (
+    BASIC,
+    EXTRA,
+    ProblemReader,
+    UnknownProblem,
+    later_columns,
+    problem_cells,
+)
 from .records import Timing, Timings, current_version
 
 _MEASUREMENT = ("kernel_version", "spread", "repeats", "error", "prepare_ms", "failure")
-COLUMNS = (
+_COLUMNS = (
     *("device", *BASIC, "kernel", "time_ms", "workspace_bytes"),
     *(*EXTRA, *_MEASUREMENT, "network", "device_description"),
 )
 
 
 def write_timings(file: IO[str], devices: Iterable[Timings]) -> None:
-    write_table(file, COLUMNS, (row for timings in devices for row in _rows(timings)))
+    columns = (*_COLUMNS, *later_columns())
+    write_table(file, columns, (row for timings in devices for row in _rows(timings, columns)))
 
 
-def _rows(timings: Timings) -> Iterator[Sequence[object]]:
+def _rows(timings: Timings, columns: Sequence[str]) -> Iterator[Sequence[object]]:
     description = timings.device.to_dict()
     shared: dict[str, object] = {"device": description.pop("name")}
     if timings.device.backend:
@@ -33,7 +41,7 @@ def _rows(timings: Timings) -> Iterator[Sequence[object]]:
         cells = shared | problem_cells(problem) | {"network": timings.networks.get(problem)}
         for timing in rows:
             cells |= timing._asdict() | {"kernel_version": timing.version}
-            yield [cells.get(column) for column in COLUMNS]
+            yield [cells.get(column) for column in columns]
 
 
 def read_timings(
@@ -43,8 +51,15 @@ def read_timings(
     required = ("op", "kernel", "time_ms", *(() if named else ("device",)))
     table = Table(path, read_lines(path) if lines is None else lines, required)
     problem_of, described = ProblemReader(table), set()
+    first_unknown, any_known = None, False
     for cells in table:
-        device, problem = named or table.text("device", required=True), problem_of(cells)
+        try:
+            device, problem = named or table.text("device", required=True), problem_of(cells)
+        except UnknownProblem as unknown:
+            into.skipped[f"{unknown.part} is unknown here"] += 1
+            first_unknown = first_unknown or unknown
+            continue
+        any_known = True
         timing, description = _timing(table), table.text("device_description")
         try:
             if description and (device, description) not in described:
@@ -53,6 +68,8 @@ def read_timings(
             into.add(device, problem, timing, table.text("network"))
         except (DataError, DeviceError) as error:
             raise table.error(str(error)) from error
+    if first_unknown and not any_known:
+        raise first_unknown
 
 
 def _timing(table: Table) -> Timing:

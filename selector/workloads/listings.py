@@ -8,7 +8,7 @@ from typing import Any
 
 from ...kernels.errors import DataError, ProblemError
 from ...kernels.fields import Fields
-from ...kernels.operations import problem_from_dict
+from ...kernels.operations import OPERATIONS, problem_from_dict
 from ..store.problem_columns import ProblemReader
 from ..tables import MAX_JSON, Table
 from .operations import dtype_name
@@ -23,7 +23,7 @@ _VALUE = re.compile(r"\S")
 def _unsupported(op: object, dtype: object) -> str | None:
     """Names what is well known but not computed here. Any other word is an error."""
     op, dtype = str(op).lower()[:40], dtype_name(str(dtype))
-    if _FOREIGN_OP.fullmatch(op):
+    if _FOREIGN_OP.fullmatch(op) and op not in OPERATIONS:
         return op
     return f"{dtype} {op}" if dtype in _FOREIGN_DTYPES else None
 

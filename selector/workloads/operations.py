@@ -1,11 +1,10 @@
 """Other libraries' convolutions and products, of any rank and type, as entries of a workload."""
 
-import itertools
-import math
 import re
 from collections.abc import Sequence
 
 from ...kernels.operations import Conv2d, Matmul
+from ...kernels.operations.matmul.broadcasting import broadcast
 from .workload import Entry
 
 BACKWARD = "backward pass"
@@ -68,12 +67,8 @@ def product(
     """Broadcasts as numpy.matmul does. A stack times one matrix is one tall product."""
     if (dtype := dtype_name(dtype)) not in _COMPUTED:
         return f"{dtype} product"
-    *a_stack, m, k = (1, *a) if len(a) == 1 else a
-    *b_stack, depth, n = (*b, 1) if len(b) == 1 else b
-    axes = list(itertools.zip_longest(a_stack[::-1], b_stack[::-1], fillvalue=1))
-    if k != depth or any(1 not in pair and pair[0] != pair[1] for pair in axes):
-        raise ValueError(f"shapes {tuple(a)} and {tuple(b)} cannot be multiplied")
-    batch = math.prod(right if left == 1 else left for left, right in axes)
-    if not b_stack and not trans_a:
-        m, batch = batch * m, 1
+    shapes = broadcast(tuple(a), tuple(b))
+    if len(b) <= 2 and not trans_a:
+        shapes = shapes.folded()
+    m, n, k, batch = shapes.m, shapes.n, shapes.k, shapes.batch
     return Matmul(m, n, k, batch, trans_a, trans_b, dtype, constant_b=constant_b)

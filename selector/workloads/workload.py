@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...kernels.errors import DataError
-from ...kernels.operations import Conv2d
+from ...kernels.operations import OPERATIONS
 from ...kernels.problems import Problem
-from ..store.problem_columns import BASIC, EXTRA, problem_cells
+from ..store.problem_columns import BASIC, EXTRA, later_columns, problem_cells
 from ..tables import replacing, write_table
 
 # A problem, or the name of an operation that no problem describes.
@@ -32,10 +32,10 @@ class Workload:
             self.counts[entry] += count
 
     def with_layout(self, layout: str) -> "Workload":
-        """The same calls, with every convolution in `layout`."""
+        """The same calls, with `layout` for every problem that has one."""
         moved = Workload(skipped=self.skipped.copy())
         for problem, count in self.counts.items():
-            if isinstance(problem, Conv2d):
+            if "layout" in OPERATIONS[problem.op].fields:
                 problem = dataclasses.replace(problem, layout=layout)
             moved.add(problem, count)
         return moved
@@ -55,6 +55,6 @@ class Workload:
             if ".json" in kinds:
                 file.write(self.to_json() + "\n")
             else:
-                columns = (*BASIC, *EXTRA, "count")
+                columns = (*BASIC, *EXTRA, "count", *later_columns())
                 rows = (problem_cells(p) | {"count": n} for p, n in self.counts.items())
                 write_table(file, columns, ([row.get(c) for c in columns] for row in rows))

@@ -70,7 +70,6 @@ def test_a_spreadsheets_copy_reads_like_the_clean_one(tmp_path, saved):
         ("12.5", "nan", "line 4: time_ms=nan is not a number"),
         ("12.5", '"1,250"', "line 4: time_ms=1,250 is ambiguous"),
         ("1,4,float16", "1,5,float16", "line 2: .*groups must divide 64"),
-        ("matmul", "softmax", "line 4: op=softmax is neither"),
         ("time_ms", "time", "no header has time_ms"),
     ],
 )

@@ -5,11 +5,12 @@ import pytest
 
 import kernelpick as kp
 from kernelpick.kernels.devices import Device
+from kernelpick.kernels.operations import OPERATIONS
 from kernelpick.selector.model import Model
 from kernelpick.selector.report.page import render
 from kernelpick.selector.store.records import Timing, Timings
 from kernelpick.selector.training.dataset import datasets
-from kernelpick.selector.workloads.summary import kind_of_layer, label
+from kernelpick.selector.workloads.summary import label
 
 DENSE = kp.Conv2d((1, 8, 8, 8), (8, 8, 3, 3), padding=1)
 DEPTHWISE = kp.Conv2d((1, 64, 8, 8), (64, 1, 3, 3), padding=1, groups=64)
@@ -83,7 +84,7 @@ def test_winners_by_kind_of_layer():
     ],
 )
 def test_kinds_of_layer(problem, kind):
-    assert kind_of_layer(problem) == kind
+    assert OPERATIONS[problem.op].kind(problem) == kind
 
 
 def test_it_says_whose_figures_these_are_and_what_the_model_had_seen(here):

@@ -14,11 +14,12 @@ from torch.nn import functional
 
 from ..kernels import registry
 from ..kernels.constraints import DEFAULT, Constraints
-from ..kernels.errors import ProblemError
+from ..kernels.errors import OperandError, ProblemError
 from ..kernels.operations import Conv2d, Matmul, make_plan
+from ..kernels.operations.matmul.broadcasting import Broadcast, broadcast
 from ..kernels.plans import Plan
 from ..kernels.problems import Problem, Shape
-from ..kernels.strides import dense_strides
+from ..kernels.strides import dense_strides, strides_of
 from . import _choosing, _devices
 from ._operations import FusedOp, PreparedCall
 
@@ -117,11 +118,11 @@ class Layer(FusedOp):
         if self.weight is not None:
             self._plans[pick.kernel.packing] = plan
         direct = runs_directly(pick.kernel)
-        layout = problem.layout if isinstance(problem, Conv2d) else "nchw"
-        planned = problem.output, dense_strides(problem.output, 1, layout)
+        itemsize, names = first.element_size(), [each.name for each in problem.runner_inputs]
+        planned = problem.output, [stride // itemsize for stride in strides_of(problem.result)]
         return PreparedCall(
             *self._result(problem, *operands),
-            run=plan.runner if direct else functools.partial(_through_plan, plan),
+            run=plan.runner if direct else functools.partial(_through_plan, plan, names),
             takes_arrays=direct,
             arrange=functools.partial(self._arrange, problem),
             target=lambda result: result.as_strided(*planned),
@@ -136,11 +137,9 @@ def runs_directly(kernel: Any) -> bool:
     return bool(kernel.backend == "cpu" and kernel.family != "vendor")
 
 
-def _through_plan(plan: Plan, first: Tensor, second: Tensor | None, result: Tensor) -> None:
-    if isinstance(plan.problem, Conv2d):
-        plan(first, result, residual=second)
-    else:
-        plan(first, second, result)
+def _through_plan(plan: Plan, names: Sequence[str], *arrays: Tensor | None) -> None:
+    """Takes what the plan's runner does, whose inputs have these names."""
+    plan(**dict(zip(names, arrays, strict=False)), out=arrays[-1])
 
 
 def channels_last(images: Tensor) -> Tensor:
@@ -265,30 +264,29 @@ class Product(Layer):
 
     def problem(self, *operands: Tensor) -> Problem | None:
         a, b = operands
-        (m, k), (depth, n) = a.shape[-2:], b.shape[-2:]
-        if k != depth:
+        try:
+            shapes = _shapes(a, b)
+        except OperandError:
             return None
         trans_a, trans_b = (each.stride(-2) == 1 != each.stride(-1) for each in operands)
-        batch = math.prod(_stack(a, b))
-        if b.numel() == k * n and a.is_contiguous():  # A stack times one matrix is a tall product.
-            m, batch, trans_a = batch * m, 1, False
-        return _matmul(m, n, k, batch, trans_a, trans_b, a.dtype)
+        if shapes.shares_b and a.is_contiguous():
+            shapes, trans_a = shapes.folded(), False
+        return _matmul(shapes.m, shapes.n, shapes.k, shapes.batch, trans_a, trans_b, a.dtype)
 
     def _result(self, problem: Any, *operands: Tensor) -> tuple[Shape, Shape]:
-        shape = (*_stack(*operands), operands[0].shape[-2], problem.n)
+        shape = _shapes(*operands).output
         return shape, dense_strides(shape, 1)
 
     def _arrange(self, problem: Any, *operands: Tensor) -> tuple[Tensor, Tensor | None]:
         a, b = operands
-        stack = _stack(a, b)
+        stack = _shapes(a, b).stack
         if problem.m != a.shape[-2]:
             a, b, stack = a.reshape(problem.m, problem.k), b.reshape(problem.k, problem.n), ()
         return _matrices(a, stack, problem.trans_a), _matrices(b, stack, problem.trans_b)
 
 
-def _stack(a: Tensor, b: Tensor) -> Shape:
-    left, right = a.shape[:-2], b.shape[:-2]
-    return tuple(left if left == right else torch.broadcast_shapes(left, right))
+def _shapes(a: Tensor, b: Tensor) -> Broadcast:
+    return broadcast(tuple(a.shape), tuple(b.shape))
 
 
 def _matrices(operand: Tensor, stack: Shape, transposed: bool) -> Tensor:
