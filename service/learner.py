@@ -12,10 +12,9 @@ from typing import Any
 
 from ..kernels import registry
 from ..kernels.devices import Device
-from ..kernels.dtypes import ITEMSIZE
 from ..kernels.errors import KernelpickError, NoKernelError
 from ..kernels.kernel import Kernel
-from ..kernels.operations import Conv2d
+from ..kernels.operations import OPERATIONS
 from ..kernels.problems import Problem
 from ..selector.choice import Choice
 from ..selector.profiling.profiler import profile
@@ -141,11 +140,7 @@ class Learner:
 
     def _affordable(self, problem: Problem) -> bool:
         """Whoever may select can create demand, so it is held to the limits of a run."""
-        settings, size = self._settings, problem.nbytes
-        if isinstance(problem, Conv2d):
-            n, c, *extents = problem.input
-            padded = (extent + sum(p) for extent, p in zip(extents, problem.padding, strict=True))
-            size = max(size, n * c * math.prod(padded) * ITEMSIZE[problem.dtype])
+        settings, size = self._settings, OPERATIONS[problem.op].largest_bytes(problem)
         largest = _LARGEST * registry.backend(self._device.backend).profile_max_flops
         return size <= settings.max_tensor_bytes and 0 < problem.flops <= min(
             largest, settings.max_flops

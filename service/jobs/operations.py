@@ -8,7 +8,9 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from ...kernels.errors import OperandError
 from ...kernels.operations import Conv2d, Matmul
+from ...kernels.operations.matmul.broadcasting import broadcast
 from ...kernels.problems import Problem, Shape
 from ..messages import Conv2dParameters
 from ..refusals import Refusal
@@ -55,23 +57,14 @@ def conv2d(shapes: Mapping[str, Shape], dtype: str, given: Conv2dParameters) -> 
 def matmul(shapes: Mapping[str, Shape], dtype: str, holds_b: bool, fold: bool) -> ArrangedProblem:
     """Shapes broadcast as in `numpy.matmul`. With `fold`, a batch sharing `b` is one product."""
     _check_names("matmul", shapes, "a", "b")
-    a, b = shapes["a"], shapes["b"]
-    refused = f"cannot multiply shapes {list(a)} and {list(b)}"
-    if not a or not b:
-        _reject(f"{refused}: each needs at least one axis", "b" if a else "a")
-    left, right = a if len(a) > 1 else (1, *a), b if len(b) > 1 else (*b, 1)
-    (m, k), (depth, n) = left[-2:], right[-2:]
-    if k != depth:
-        _reject(f"{refused}: a has {k} columns, but b has {depth} rows", "b")
     try:
-        stack = np.broadcast_shapes(left[:-2], right[:-2])
-    except ValueError:
-        _reject(f"{refused}: their leading axes do not broadcast", "b")
+        product = broadcast(tuple(shapes["a"]), tuple(shapes["b"]))
+    except OperandError as error:
+        _reject(str(error), "b" if shapes["a"] else "a")
+    if fold and product.shares_b:
+        product = product.folded()
+    (m, n, k, stack, left, right, shape), batch = product, product.batch
     _check_bias(shapes, n)
-    shape, batch = (*stack, *[m] * (len(a) > 1), *[n] * (len(b) > 1)), math.prod(stack)
-    if fold and math.prod(right[:-2]) == 1:
-        m, batch, stack = batch * m, 1, ()
-        left, right = (m, k), (k, n)
     copies = {}
 
     def stacked(name: str, own: Shape) -> Arrange:
