@@ -8,12 +8,11 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-add_subdirectory(kernels/cpu/native)
+include(cmake/core.cmake)
 
-nanobind_add_module(_native NB_STATIC NOMINSIZE kernels/cpu/native/module.cpp)
-target_link_libraries(_native PRIVATE kernelpick_cpu)
-install(TARGETS _native LIBRARY DESTINATION kernelpick/kernels/cpu)
-
-nanobind_add_module(_forest NB_STATIC NOMINSIZE selector/native/module.cpp)
-install(TARGETS _forest LIBRARY DESTINATION kernelpick/selector)
+file(GLOB bindings CONFIGURE_DEPENDS src/bindings/*.cpp)
+nanobind_add_module(_native NB_STATIC NOMINSIZE ${bindings} kernels/cpu/native/openmp_pool.cpp)
+target_link_libraries(_native PRIVATE kernelpick_core OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+install(TARGETS _native LIBRARY DESTINATION kernelpick)

@@ -1,8 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INPUTS := pyproject.toml CMakeLists.txt \
-	$(shell find kernels selector service src/kernelpick models training_data -type f ! -name '*.pyc')
+INPUTS := pyproject.toml CMakeLists.txt cmake/core.cmake \
+	$(shell find kernels selector service src models training_data -type f ! -name '*.pyc')
 # Without isolation the build folder stays valid, and a rebuild compiles only what changed.
 PIP := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip --quiet --disable-pip-version-check
 INSTALL := $(PIP) install --no-build-isolation

@@ -1,10 +1,11 @@
-"""The caller's limits, and the one rule that says whether a kernel may run."""
+"""The caller's limits, by which the rule in native/kernel.cpp says whether a kernel may run."""
 
 import math
 import numbers
 from dataclasses import dataclass
 from typing import Any
 
+from .. import _native
 from .devices import Device
 from .dtypes import DEFAULT_MAX_ERROR
 from .fields import Fields
@@ -34,22 +35,7 @@ class Constraints:
 
     def exclusion(self, kernel: Kernel[Any], problem: Problem, device: Device) -> str | None:
         """Why `kernel` may not run `problem` on `device`, or None if it may."""
-        if kernel.op != problem.op:
-            return f"it computes {kernel.op}, not {problem.op}"
-        if kernel.backend != device.backend:
-            return f"it runs on {kernel.backend}, not on {device.name}"
-        if reason := kernel.declines(problem, device):
-            return reason
-        if self.exact and not kernel.exact:
-            return "it mixes the inputs of different outputs, which exact=True forbids"
-        error, budget = kernel.error(problem), self.error_budget(problem)
-        if error > budget:
-            return f"its error of up to {error:.1e} exceeds max_error={budget:g}"
-        if self.max_workspace is not None:
-            needed = kernel.workspace(problem, device)
-            if needed > self.max_workspace:
-                return f"its workspace of {needed} bytes exceeds max_workspace={self.max_workspace}"
-        return None
+        return _native.exclusion(self, kernel, problem, device)
 
 
 DEFAULT = Constraints()

@@ -4,12 +4,11 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from .. import _native
 from . import registry
 from .activations import activate
 from .backend import Backend
 from .constraints import DEFAULT
-from .cpu import _native
-from .cpu.native_kernel import ACTIVATION_CODES, DTYPE_CODES
 from .devices import Device
 from .dtypes import narrow, widen
 from .errors import OperandError
@@ -68,6 +67,7 @@ def register_kernel(
 
 class CustomKernel(Kernel[Any]):
     family = "custom"
+    dtypes = ("float32", "float64", "float16")  # NumPy and CuPy lack bfloat16.
 
     def __init__(
         self, name: str, fields: dict[str, Any], prepare: Callable[..., Any], hooks: dict[str, Any]
@@ -79,8 +79,6 @@ class CustomKernel(Kernel[Any]):
     def declines(self, problem: Problem, device: Device) -> str | None:
         if beyond := OPERATIONS[problem.op].declines_users_kernels(problem):
             return beyond
-        if problem.dtype == "bfloat16":
-            return "a user's kernel cannot take bfloat16, which NumPy and CuPy lack"
         reason = self._hooks["declines"] and self._hooks["declines"](problem)
         return (
             (reason if isinstance(reason, str) else "it declines the problem") if reason else None
@@ -134,7 +132,7 @@ class CustomKernel(Kernel[Any]):
 
 def _activate(backend: Backend, result: Array, activation: str, dtype: str) -> None:
     if backend.name == "cpu" and dtype != "float16":
-        _native.activate(ACTIVATION_CODES[activation], DTYPE_CODES[dtype], result, result.size)
+        _native.activate(activation, dtype, result, result.size)
     else:
         values = activate(widen(backend.download(result)), activation)
         backend.copy(result, backend.upload(narrow(values, dtype)))

@@ -11,10 +11,7 @@ from .errors import DataError
 
 @dataclass(frozen=True)
 class Device:
-    """A description from which kernels decide, without the hardware, what they can run.
-
-    A device known only from imported timings has a name and nothing else.
-    """
+    """A description from which kernels decide, without the hardware, what they can run."""
 
     name: str
     backend: str = ""
@@ -25,22 +22,42 @@ class Device:
     """CPU threads, or a GPU's multiprocessors."""
     limits: Mapping[str, int] = field(default_factory=dict, hash=False)
     """Whatever else its back end needs, such as bytes of shared memory."""
+    capabilities: tuple[str, ...] = ()
+    """Instructions that only some processors of its `isa` have, such as `avx512_vnni`. They are no
+    part of its name, so timings stay with a processor when a later version learns of another."""
+
+    @property
+    def imported(self) -> bool:
+        """Whether it is known only from imported timings, and has a name and nothing else."""
+        return not self.backend
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        description = dataclasses.asdict(self)
+        if capabilities := description.pop("capabilities"):
+            description["capabilities"] = list(capabilities)
+        return description
 
     @classmethod
     def from_dict(cls, description: Any) -> "Device":
         try:
             device = cls(**description)
-            texts = (device.name, device.backend, device.processor, device.isa)
+            device = dataclasses.replace(device, capabilities=(*device.capabilities,))
+            texts = (
+                device.name,
+                device.backend,
+                device.processor,
+                device.isa,
+                *device.capabilities,
+            )
             numbers = (device.threads, *device.limits.values())
         except (TypeError, AttributeError) as error:
             raise DataError(f"cannot read a device description: {error}") from error
         if not all(isinstance(text, str) for text in texts) or not all(
-            isinstance(number, int) and number >= 0 for number in numbers
+            isinstance(number, int) and 0 <= number < 2**63 for number in numbers
         ):
             raise DataError("cannot read a device description: a field has the wrong type")
+        if device.threads >= 2**31:
+            raise DataError("cannot read a device description: it has too many threads")
         return device
 
 

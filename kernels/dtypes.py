@@ -1,10 +1,11 @@
-"""The four element types, and their values on the host."""
+"""The element types that native/numbers.h lists, and their values on the host."""
 
-import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from .. import _native
 
 # NumPy has no bfloat16. A one-field record holds its bits, and cannot pass for integers.
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)], align=True)
@@ -17,8 +18,9 @@ STORAGE: dict[str, np.dtype[Any]] = {
 }
 NAMES = {storage: name for name, storage in STORAGE.items()}
 ITEMSIZE = {name: storage.itemsize for name, storage in STORAGE.items()}
-UNIT_ROUNDOFF = {"float32": 2**-24, "float64": 2**-53, "float16": 2**-11, "bfloat16": 2**-8}
-DEFAULT_MAX_ERROR = {"float32": 2e-5, "float64": 1e-12, "float16": 1e-3, "bfloat16": 8e-3}
+_TRAITS = {dtype.name: dtype for dtype in _native.dtypes()}
+UNIT_ROUNDOFF = {name: dtype.unit_roundoff for name, dtype in _TRAITS.items()}
+DEFAULT_MAX_ERROR = {name: dtype.default_max_error for name, dtype in _TRAITS.items()}
 
 
 def spelled(dtype: Any) -> str:
@@ -30,16 +32,12 @@ def spelled(dtype: Any) -> str:
 
 def accumulator(dtype: str) -> str:
     """The type in which sums of `dtype` are kept."""
-    return "float64" if dtype == "float64" else "float32"
+    return _TRAITS[dtype].accumulator
 
 
-def sum_error(dtype: str, terms: float, amplification: float = 1.0) -> float:
-    """Relative L2 error of a running sum of `terms` products, rounded to `dtype` at the end.
-
-    Rounding errors add as a random walk. The factors leave a margin over random data.
-    """
-    walk = 0.45 * math.sqrt(terms + 16) * amplification
-    return UNIT_ROUNDOFF[accumulator(dtype)] * walk + 0.6 * UNIT_ROUNDOFF[dtype]
+def varied_sum_error(dtype: str, terms: float, amplification: float = 1.0) -> float:
+    """Relative L2 error of a running sum of `terms` products whose roundings are independent."""
+    return _native.varied_sum_error(dtype, terms, amplification)
 
 
 def widen(array: NDArray[Any], dtype: str = "float64") -> NDArray[Any]:

@@ -1,16 +1,16 @@
 """What every kernel provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, MutableMapping
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
-from . import dtypes
+from .. import _native
 from .devices import Device
+from .dtypes import varied_sum_error
 from .problems import Problem
 
-# The order is the native code's numbering.
-ACTIVATIONS = ("relu", "relu6", "silu", "gelu", "hardswish")
+ACTIVATIONS = _native.ACTIVATIONS
 
 # A back end's own array: numpy.ndarray on the CPU.
 Array = Any
@@ -56,6 +56,12 @@ class Kernel(ABC, Generic[P]):
     """Raise it when the kernel's speed changes: timings of other versions are then ignored."""
     exact: ClassVar[bool] = True
     """Whether an output depends on its own inputs alone."""
+    dtypes: ClassVar[Sequence[str]] = ("float32",)
+    """The dtypes of the problems that it takes. It is never asked about another."""
+    own_threads: ClassVar[bool] = False
+    """Whether it runs on a thread pool of its own, which would fight with PyTorch's."""
+    native: _native.Kernel | None = None
+    """For a kernel that describes itself in C++, that description, which a select reads."""
 
     def __init__(self, *variant: str) -> None:
         self.name = ".".join((self.backend, self.family, *variant))
@@ -86,8 +92,11 @@ class Kernel(ABC, Generic[P]):
         """The most bytes of scratch that one call uses, prepared weights aside."""
 
     def error(self, problem: P) -> float:
-        """A bound on the relative L2 error against float64, for data that does not cancel."""
-        return dtypes.sum_error(problem.dtype, problem.depth)
+        """A bound on the relative L2 error against float64, for data that does not cancel.
+
+        The default holds for varied terms. Thousands of equal ones, added in one run, exceed it.
+        """
+        return varied_sum_error(problem.dtype, problem.depth)
 
     @abstractmethod
     def estimate_ms(self, problem: P, device: Device) -> float:

@@ -186,6 +186,7 @@ def header(transforms: Iterable[Transform], qualifiers: str) -> str:
             f"  static constexpr int kOutputs = {t.outputs}, kTaps = {t.taps},",
             f"      kStride = {t.stride}, kInputs = {t.inputs}, kProducts = {t.products},",
             f"      kWeights = {len(t.G)};",
+            f"  static constexpr double kAmplification = {t.amplification!r};",
             f"  static {qualifiers} constexpr int weight_of(int product) {{",
             f"    return {weight_of}0;",
             "  }",

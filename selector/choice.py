@@ -1,10 +1,11 @@
 """The selector's answer."""
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from .. import _native
 
 Source = Literal["pinned", "measured", "model", "heuristic"]
 
@@ -38,13 +39,10 @@ class Choice:
 
     def to_dict(self, max_alternatives: int | None = None) -> dict[str, Any]:
         """The answer as the HTTP service gives it."""
-        known = self.__dict__
-        others = known["alternatives"] if "alternatives" in known else known["_find_alternatives"]()
-        fields: dict[str, Any] = _BLANK | known
-        fields.pop("_find_alternatives", None)
+        fields: dict[str, Any] = _BLANK | self.__dict__
+        fields.pop("_ranking", None)
         fields["alternatives"] = [
-            {"kernel": kernel, "predicted_ms": ms}
-            for kernel, ms in itertools.islice(others, max_alternatives)
+            {"kernel": kernel, "predicted_ms": ms} for kernel, ms in self._others(max_alternatives)
         ]
         if self.excluded is None:
             del fields["excluded"]
@@ -63,6 +61,12 @@ class Choice:
         fields["alternatives"] = others
         return cls(**fields)
 
+    def _others(self, most: int | None) -> Sequence[tuple[str, float | None]]:
+        if "alternatives" in self.__dict__:
+            return self.alternatives[:most]
+        entries = self.__dict__["_ranking"].entries(None if most is None else most + 1, False)
+        return [(kernel, ms) for kernel, ms, _ in entries if kernel != self.kernel][:most]
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _FIELDS}
 
@@ -71,7 +75,7 @@ class Choice:
         def __getattr__(self, name: str) -> Any:
             if name != "alternatives":
                 raise AttributeError(f"a Choice has no attribute {name!r}")
-            self.__dict__[name] = found = tuple(self._find_alternatives())
+            self.__dict__[name] = found = tuple(map(Alternative._make, self._others(None)))
             return found
 
 
@@ -79,11 +83,10 @@ _FIELDS = [field.name for field in dataclasses.fields(Choice)]
 _BLANK = {name: getattr(Choice, name, None) for name in _FIELDS}
 
 
-def deferred(alternatives: Callable[[], Iterable[Alternative]], **fields: Any) -> Choice:
-    """A choice that finds its alternatives when they are first read.
-
-    Checking that they may run costs more than choosing does, and most callers never look.
-    """
+def best_of(ranking: _native.Ranking) -> Choice | None:
+    """The ranking's choice, if it has one. Most callers never look at the alternatives, so they
+    are found when they are first read."""
     choice = object.__new__(Choice)
-    choice.__dict__.update(fields, _find_alternatives=alternatives)
-    return choice
+    fields = choice.__dict__
+    fields["_ranking"] = ranking
+    return choice if ranking.choose(fields) else None

@@ -16,8 +16,7 @@ from ..kernels.errors import DataError, DeviceError
 from ..kernels.fields import Fields
 from ..kernels.problems import Problem
 from .choice import Choice
-from .chooser import Chooser
-from .eligibility import Request
+from .chooser import Chooser, Request
 from .frozen import Frozen, frozen_by_environment
 from .model import Model
 from .state import State, existing_store, open_store, read_state, warn
@@ -33,7 +32,6 @@ MAX_DEVICES = 64
 DeviceLike = Device | str | None
 
 _READER = Fields("select")
-_PLAIN = Request()
 _SELECTORS: "weakref.WeakSet[Selector]" = weakref.WeakSet()
 
 
@@ -75,7 +73,7 @@ class Selector:
         if not isinstance(problem, Problem):
             _READER.reject("problem", problem, "problem must be a Conv2d or a Matmul")
         chooser = (device is None and self._choosers.get(None)) or self._chooser(device)
-        request, key = _PLAIN, problem
+        request, key = None, problem
         if constraints is not DEFAULT or one_shot or not vendor:
             request = Request(constraints, one_shot, vendor)
             key = (problem, request)  # type: ignore[assignment]
@@ -130,7 +128,7 @@ class Selector:
         described = [d for name in registry.BACKENDS for d in registry.backend(name).described()]
         best: dict[str, Device] = {}
         for device in (self.device(), *stored.values(), *described):
-            if device.name not in best or not best[device.name].backend:
+            if device.name not in best or best[device.name].imported:
                 best[device.name] = device
         return list(best.values())
 
@@ -149,7 +147,7 @@ class Selector:
                 in_use = {named.name: named}
             known = {other.name: other for other in self.devices()}
             for name, old in in_use.items():
-                self._install(self._read(old if old.backend else known.get(name, old)))
+                self._install(self._read(known.get(name, old) if old.imported else old))
 
     def change_rules(
         self, device: DeviceLike, add: Sequence[Rule] = (), remove: Sequence[Rule] = ()
@@ -201,7 +199,7 @@ class Selector:
         return devices
 
     def _install(self, state: State) -> Chooser:
-        chooser = Chooser(state, self._frozen.pins_for(state.device) if self._frozen else {})
+        chooser = Chooser(state, self._frozen)
         choosers = self._choosers | {state.device.name: chooser}
         if state.device == self.device():
             choosers[None] = chooser

@@ -24,10 +24,11 @@ class Frozen:
     device: Device
     kernels: Mapping[Problem, str]
 
-    def pins_for(self, device: Device) -> Mapping[Problem, str]:
+    def covers(self, device: Device) -> bool:
         """The choices hold on any device that has the same kernels."""
-        same = device.name == self.device.name or "" != device.backend == self.device.backend
-        return self.kernels if same else {}
+        if device.imported or self.device.imported:
+            return device.name == self.device.name
+        return device.backend == self.device.backend
 
 
 def write_frozen(path: Path, frozen: Frozen) -> None:
@@ -56,7 +57,7 @@ def read_frozen(path: Path) -> Frozen:
             check_name("kernel", name)
             if kernels.setdefault(problem, name) != name:
                 raise DataError(f"it gives both {kernels[problem]} and {name} for {problem}")
-            if device.backend and registry.kernel(name).version != entry["version"]:
+            if not device.imported and registry.kernel(name).version != entry["version"]:
                 changed.add(name)
     except KeyError as error:
         raise DataError(f"{failed}: it lacks {error}") from error

@@ -5,28 +5,33 @@ import dataclasses
 import gzip
 import io
 import json
-import math
 import sys
+import warnings
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
+from msgspec import Meta
+
+from .. import _native
 from ..kernels import registry
 from ..kernels.devices import Device
-from ..kernels.errors import DataError, DeviceError
-from ..kernels.operations import problem_from_dict
+from ..kernels.errors import DataError, DeviceError, KernelpickWarning, ProblemError
+from ..kernels.operations import OPERATIONS, problem_from_dict
 from ..kernels.problems import Problem
-from . import _forest
-from .features import NAMES
+from .features import feature_names
 from .store.collector import check_name
 
 FORMAT = 1
 MAX_BYTES = 64 << 20  # Of JSON.
-LEAST_SCORE = 0.01
 NEAR_BEST = 1 / 1.05  # The score of a kernel that takes 5% longer than the best.
-_MAX_LOG = 30.0
-_OPTIONAL_FIGURES = ("vendor_speedup", "noise_ceiling", "calibration_error", "time_error")
+
+# The limits in the annotations below are checked when a file is read.
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_Figure = Annotated[float, Meta(ge=0, lt=1e15)]
+_Feature = Annotated[float, Meta(ge=0, le=1e38)]
 
 
 @dataclass(frozen=True)
@@ -39,24 +44,29 @@ class Trees:
     """float32: a value below its split's threshold goes left."""
     leaves: bytes
     """int16 multiples of `unit`."""
-    unit: float
+    unit: Annotated[float, Meta(gt=0, le=1)]
 
-    def native(self, inputs: int, outputs: int) -> _forest.Forest:
-        return _forest.Forest(self.splits, self.thresholds, self.leaves, self.unit, inputs, outputs)
+    def native(self, inputs: int, outputs: int) -> _native.Forest:
+        return _native.Forest(self.splits, self.thresholds, self.leaves, self.unit, inputs, outputs)
 
 
 @dataclass(frozen=True)
 class Head:
     """Gives some kernels' expected scores: the best time divided by their own."""
 
-    columns: Sequence[int]
+    columns: Sequence[Annotated[int, Meta(ge=0, lt=_native.MAX_KERNELS)]]
     """The kernels, by index."""
     trees: Trees
-    ceiling: float
+    ceiling: Annotated[float, Meta(gt=0, le=1e3)]
     gate: Trees | None
     """Where it is negative, the kernels do not apply, and score 0."""
-    power: float = 1.0
+    power: Annotated[float, Meta(ge=1, le=16)] = 1.0
     """The logistic function of the trees' sum is (score / ceiling) ** power."""
+
+    def native(self, inputs: int) -> _native.Head:
+        trees = self.trees.native(inputs, len(self.columns))
+        gate = self.gate.native(inputs, 1) if self.gate else None
+        return _native.Head(self.columns, trees, self.ceiling, self.power, gate)
 
 
 @dataclass
@@ -67,45 +77,39 @@ class Ranker:
     kernels: Mapping[str, int]
     """Versions by name."""
     heads: Sequence[Head]
-    roofline: Sequence[float]
+    roofline: Annotated[
+        Sequence[Annotated[float, Meta(ge=0, le=1e30)]], Meta(min_length=3, max_length=3)
+    ]
     """Milliseconds a call, a FLOP and a byte. It carries times beyond the sizes trained on."""
     slowdown: Trees
     """Gives the logarithm of the best time divided by the roofline's."""
-    calibration: Sequence[float]
-    """Logistic weights of `confidence_terms`."""
-    low: Sequence[float]
-    high: Sequence[float]
+    calibration: Annotated[
+        Sequence[Annotated[float, Meta(ge=-1e6, le=1e6)]], Meta(min_length=4, max_length=4)
+    ]
+    """Logistic weights of native/ranker.h's `confidence_terms`."""
+    low: Sequence[_Feature]
+    high: Sequence[_Feature]
     """The range of each feature within which the model has experience."""
-    workspace: Sequence[float | None]
+    workspace: Sequence[Annotated[float, Meta(ge=0)] | None]
     """The most workspace that each kernel was seen to need, for a byte of the operands."""
 
     def __post_init__(self) -> None:
         self.names = list(self.kernels)
-        inputs, scorer = len(self.features), _forest.Scorer(len(self.names))
-        for head in self.heads:
-            trees = head.trees.native(inputs, len(head.columns))
-            gate = head.gate.native(inputs, 1) if head.gate else None
-            scorer.add(head.columns, trees, head.ceiling, head.power, gate)
-        self.predict, self.leaders = scorer.predict, scorer.leaders
-        self._slowdown = self.slowdown.native(inputs, 1).predict
-        self.covers = _forest.Box(self.low, self.high).holds
+        self.native = _native.Ranker(
+            self.names,
+            [head.native(len(self.features)) for head in self.heads],
+            self.roofline,
+            self.slowdown.native(len(self.features), 1),
+            self.calibration,
+            self.low,
+            self.high,
+            self.workspace,
+        )
+        self.predict, self.covers = self.native.scores, self.native.covers
+        self.confidence = self.native.confidence
 
     def best_ms(self, problem: Problem, row: bytes) -> float:
-        call, flop, byte = self.roofline
-        (log,) = self._slowdown(row)
-        roofline = call + flop * problem.flops + byte * problem.nbytes
-        return roofline * math.exp(log if -_MAX_LOG < log < _MAX_LOG else 0.0)
-
-    def confidence(self, score: float, runner_up: float) -> float:
-        base, by_score, by_lead, by_first_lead = self.calibration
-        score, lead, first_lead = confidence_terms(score, runner_up)
-        odds = base + by_score * score + by_lead * lead + by_first_lead * first_lead
-        return 0.5 + 0.5 * math.tanh(0.5 * odds)
-
-
-def confidence_terms(score: float, runner_up: float) -> tuple[float, float, float]:
-    lead = score - runner_up
-    return score if score < 1.0 else 1.0, lead, lead if lead < 0.15 else 0.15
+        return self.native.best_ms(row, problem.flops, problem.nbytes)
 
 
 @dataclass
@@ -119,7 +123,7 @@ class Model:
     """A digest of each problem's timings that it learnt from, and its score when held out."""
 
     def to_bytes(self) -> bytes:
-        document = {"format": FORMAT, **dataclasses.asdict(self)}
+        document = {"format": FORMAT, **dataclasses.asdict(self), "device": self.device.to_dict()}
         text = json.dumps(document, separators=(",", ":"), allow_nan=False, default=_to_base64)
         return gzip.compress(text.encode(), compresslevel=6, mtime=0)
 
@@ -130,13 +134,62 @@ class Model:
             with gzip.open(io.BytesIO(data)) as file:
                 text = file.read(MAX_BYTES + 1)
             _require(len(text) <= MAX_BYTES, f"it unpacks to more than {MAX_BYTES} bytes")
-            return _model(json.loads(text, parse_constant=_finite, parse_float=_finite))
-        except KeyError as error:
-            raise DataError(f"cannot read a model: it lacks {error}") from error
-        except (TypeError, AttributeError, RecursionError, OverflowError) as error:
-            raise DataError("cannot read a model: a field has the wrong type") from error
-        except (OSError, EOFError, zlib.error, ValueError, DataError, DeviceError) as error:
+            return _model(text)
+        except RecursionError as error:
+            raise DataError("cannot read a model: it is nested too deeply") from error
+        except _DAMAGE as error:
             raise DataError(f"cannot read a model: {error}") from error
+
+
+_DAMAGE = (OSError, EOFError, zlib.error, ValueError, msgspec.DecodeError, DataError, DeviceError)
+
+
+class _Versioned(msgspec.Struct):
+    format: Any
+
+
+class _File(msgspec.Struct):
+    device: dict[str, Any]
+    rankers: dict[str, msgspec.Raw]
+    card: dict[str, Any]
+    held_out: dict[str, _Share | None]
+
+
+# The card, as far as the commands rely on it. training/card.py says what the figures are.
+
+
+class _Counts(msgspec.Struct):
+    problems: _Figure
+    tested: _Figure
+    vendor_speedup: _Figure | None = None
+    noise_ceiling: _Figure | None = None
+    calibration_error: _Figure | None = None
+    time_error: _Figure | None = None
+
+
+class _Scores(msgspec.Struct):
+    """A card has these if it tested any problem."""
+
+    mean: _Share
+    p10: _Figure
+    worst: _Figure
+    top1_accuracy: _Figure
+    top2_timed: _Figure
+    best_single_score: _Figure
+    best_single_kernel: str
+
+
+class _Pick(msgspec.Struct):
+    problem: dict[str, Any]
+    picked: str
+    best: str
+    score: _Share
+
+
+class _Card(msgspec.Struct):
+    ops: dict[str, dict[str, Any]]
+    worst_picks: list[_Pick]
+    started_from: list[str]
 
 
 def _to_base64(data: bytes) -> str:
@@ -148,92 +201,53 @@ def _require(holds: object, otherwise: str) -> None:
         raise ValueError(otherwise)
 
 
-def _finite(text: str) -> float:
-    _require(math.isfinite(number := float(text)), f"{text:.20} is not a finite number")
-    return number
-
-
-def _numbers(document: Any, name: str, count: int, low: float, high: float) -> list[float]:
-    values = document[name]
-    valid = len(values) == count and all(low <= value <= high for value in values)
-    _require(valid, f"{name} must be {count} numbers from {low:g} to {high:g}")
-    return [float(value) for value in values]
-
-
-def _model(document: Any) -> Model:
-    found = document["format"]
+def _model(text: bytes) -> Model:
+    found = msgspec.json.decode(text, type=_Versioned).format
     _require(found == FORMAT, f"its format is {found!r:.20}, and this kernelpick reads {FORMAT}")
     _require(sys.byteorder == "little", "this processor is big-endian")
-    device = Device.from_dict(document["device"])
+    file = msgspec.json.decode(text, type=_File)
+    device = Device.from_dict(file.device)
     check_name("device", device.name)
-    _require(device.threads < 2**31, "its device has too many threads")
-    if device.backend:
+    if not device.imported:
         registry.backend(device.backend).check(device)
-    rankers = {op: _ranker(op, ranker) for op, ranker in document["rankers"].items()}
-    _require(rankers, "it covers no op")
-    card, held_out = dict(document["card"].items()), dict(document["held_out"].items())
-    _check_card(card)
-    valid = all(score is None or 0 <= score <= 1 for score in held_out.values())
-    _require(valid, "a held-out score is not from 0 to 1")
-    return Model(device, rankers, card, held_out)
+    _require(file.rankers, "it covers no op")
+    rankers = {op: _ranker(op, raw) for op, raw in file.rankers.items() if op in OPERATIONS}
+    model = Model(device, rankers, _known_card(file.card), file.held_out)
+    if unknown := ", ".join(repr(op) for op in file.rankers if op not in rankers):
+        message = f"passing over the model of {device.name} for {unknown:.100}: no such op is known"
+        warnings.warn(message, KernelpickWarning, stacklevel=3)
+    return model
 
 
-def _check_card(card: Any) -> None:
-    """As far as the commands rely on it. training/card.py says what the figures are."""
-    for figures in (card, *card["ops"].values()):
-        names = ["problems", "tested"]
-        if figures["tested"]:
-            names += ["mean", "p10", "worst", "top1_accuracy", "top2_timed", "best_single_score"]
-            check_name("kernel", figures["best_single_kernel"][:100])
-        names += [name for name in _OPTIONAL_FIGURES if figures.get(name) is not None]
-        valid = all(0 <= figures[name] < 1e15 for name in names) and figures.get("mean", 0) <= 1
-        _require(valid, "a figure of its card is out of range")
-    _require(set(card["ops"]) <= set(NAMES), "its card names an unknown op")
-    for pick in card["worst_picks"]:
-        problem_from_dict(pick["problem"])
-        check_name("kernel", pick["picked"])
-        check_name("kernel", pick["best"])
-        _require(0 <= pick["score"] <= 1, "a score of its card is out of range")
-    for name in card["started_from"]:
-        check_name("device", name)
-
-
-def _ranker(op: str, document: Any) -> Ranker:
-    features, kernels = document["features"], document["kernels"]
-    _require(op in NAMES, f"{op:.40} is not an op")
-    _require(features == NAMES[op][: len(features)], f"its features for {op} are unknown")
-    for name, version in kernels.items():
+def _ranker(op: str, text: msgspec.Raw) -> Ranker:
+    ranker = msgspec.json.decode(text, type=Ranker)
+    known = feature_names(op)[: len(ranker.features)]
+    _require(ranker.features == known, f"its features for {op} are unknown")
+    for name in ranker.names:
         check_name("kernel", name)
-        _require(isinstance(version, int), f"the version of {name} is not an integer")
-    workspace = document["workspace"]
-    valid = len(workspace) == len(kernels) and all(w is None or w >= 0 for w in workspace)
-    _require(valid, "workspace must be a number, zero or more, for each kernel")
-    roofline = _numbers(document, "roofline", 3, 0, 1e30)
-    _require(roofline[0] > 0, "its roofline gives a call no time")
-    return Ranker(
-        features,
-        kernels,
-        [_head(head) for head in document["heads"]],
-        roofline,
-        _trees(document["slowdown"]),
-        _numbers(document, "calibration", 4, -1e6, 1e6),
-        _numbers(document, "low", len(features), 0, 1e38),
-        _numbers(document, "high", len(features), 0, 1e38),
-        [None if ratio is None else float(ratio) for ratio in workspace],
-    )
+    return ranker
 
 
-def _head(document: Any) -> Head:
-    _require(0 < document["ceiling"] <= 1e3, "a ceiling is not above 0 and at most 1000")
-    gate = None if document["gate"] is None else _trees(document["gate"])
-    _require(1 <= (power := document.get("power", 1.0)) <= 16, "a power is not from 1 to 16")
-    return Head(document["columns"], _trees(document["trees"]), document["ceiling"], gate, power)
+def _known_card(card: dict[str, Any]) -> dict[str, Any]:
+    """The card, checked, and without what it says of problems that this version cannot read."""
+    parts = msgspec.convert(card, _Card)
+    for figures in (card, *parts.ops.values()):
+        if msgspec.convert(figures, _Counts).tested:
+            check_name("kernel", msgspec.convert(figures, _Scores).best_single_kernel[:100])
+    for pick in parts.worst_picks:
+        check_name("kernel", pick.picked)
+        check_name("kernel", pick.best)
+    for name in parts.started_from:
+        check_name("device", name)
+    return card | {
+        "ops": {op: figures for op, figures in parts.ops.items() if op in OPERATIONS},
+        "worst_picks": [pick for pick in card["worst_picks"] if _is_readable(pick["problem"])],
+    }
 
 
-def _trees(document: Any) -> Trees:
-    _require(0 < document["unit"] <= 1, "the unit of its leaves is not above 0 and at most 1")
-    splits, thresholds, leaves = (
-        base64.b64decode(document[name], validate=True)
-        for name in ("splits", "thresholds", "leaves")
-    )
-    return Trees(splits, thresholds, leaves, float(document["unit"]))
+def _is_readable(problem: dict[str, Any]) -> bool:
+    try:
+        problem_from_dict(problem)
+    except ProblemError:
+        return False
+    return True

@@ -1,8 +1,8 @@
 """Checks pins and rules to deny before they are stored, so that a slip is not silently idle."""
 
-import fnmatch
 from collections.abc import Sequence
 
+from .. import _native
 from ..kernels import registry
 from ..kernels.constraints import ANY_ERROR
 from ..kernels.devices import Device
@@ -20,11 +20,9 @@ def pin(
     if kernel is None:
         selector.change_rules(where, remove=[Rule("pin", "", problem) for problem in problems])
         return
-    if not where.backend and (
-        not isinstance(kernel, str) or kernel not in _kernels(selector, where)
-    ):
+    if where.imported and (not isinstance(kernel, str) or kernel not in _kernels(selector, where)):
         raise NoKernelError(f"cannot pin {kernel!r:.100}: no timing of {where.name} names it")
-    for problem in problems if where.backend else ():
+    for problem in () if where.imported else problems:
         if reason := ANY_ERROR.exclusion(registry.kernel(kernel), problem, where):
             raise NoKernelError(f"cannot pin {kernel} for {problem}: {reason}")
     selector.change_rules(where, add=[Rule("pin", kernel, problem) for problem in problems])
@@ -33,7 +31,7 @@ def pin(
 def deny(selector: Selector, pattern: str, problems: Sequence[Problem], device: DeviceLike) -> None:
     where = selector.device(device)
     if not isinstance(pattern, str) or not any(
-        name == pattern or fnmatch.fnmatchcase(name, pattern) for name in _kernels(selector, where)
+        _native.pattern_covers(pattern, name) for name in _kernels(selector, where)
     ):
         Fields("deny").reject("kernel", pattern, f"it covers no kernel of {where.name}")
     selector.change_rules(where, add=_denials(pattern, problems))
@@ -56,7 +54,7 @@ def _denials(pattern: str, problems: Sequence[Problem]) -> list[Rule]:
 
 
 def _kernels(selector: Selector, device: Device) -> set[str]:
-    if device.backend:
+    if not device.imported:
         return {kernel.name for kernel in registry.kernels_of(device.backend)}
     state = selector.state(device)
     learnt = [ranker.names for ranker in state.model.rankers.values()] if state.model else []

@@ -14,6 +14,7 @@ from ..kernels.problems import Problem
 from . import shipped
 from .model import Model
 from .store.records import Rule, Timing
+from .terminal import printable
 
 if TYPE_CHECKING:
     from .store.database import Store
@@ -28,7 +29,7 @@ class State:
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, KernelpickWarning, stacklevel=2)
+    warnings.warn(printable(message), KernelpickWarning, stacklevel=2)
 
 
 def is_here(device: Device) -> bool:
@@ -81,7 +82,8 @@ def model_for(store: "Store | None", device: Device, stored_own: bool = True) ->
         return own[1]
     models = [model for model in _shipped_models() if _may_lend(model.device, device)]
     if store:
-        lenders = [d for d in store.devices().values() if _may_lend(d, device) and d != device]
+        lenders = [d for d in store.devices().values() if _may_lend(d, device)]
+        lenders = [other for other in lenders if other.name != device.name]
         for lender in sorted(lenders, key=lambda other: _distance(other, device)):
             if lent := own_model(store, lender.name):
                 models.insert(0, lent[1])
@@ -98,7 +100,7 @@ def _shipped_models() -> Iterator[Model]:
 
 
 def _may_lend(lender: Device, device: Device) -> bool:
-    return bool(device.backend) and lender.backend == device.backend
+    return not device.imported and lender.backend == device.backend
 
 
 def _distance(lender: Device, device: Device) -> tuple[bool, bool, float, bool, bool]:

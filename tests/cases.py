@@ -49,7 +49,12 @@ def assert_right(result, kernel, problem, arrays, activation=None):
     operation = OPERATIONS[problem.op]
     expected = operation.reference(problem, widened(arrays), activation)
     tail = 15 if kernel.exact else 40  # Winograd's error gathers in the corners of its tiles.
-    assert_close(result, expected, kernel.error(problem), operation.typical_size(problem), tail)
+    error = kernel.error(problem)
+    if kernel.exact and kernel.backend == "cpu":
+        # Its bound also covers equal terms, whose error is far larger than random ones'.
+        varied = dtypes.varied_sum_error(problem.dtype, problem.depth)
+        error = min(error, varied + dtypes.UNIT_ROUNDOFF[problem.dtype])
+    assert_close(result, expected, error, operation.typical_size(problem), tail)
 
 
 def assert_close(actual, expected, error, scale, tail=15):

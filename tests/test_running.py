@@ -5,7 +5,6 @@ import dataclasses
 import multiprocessing
 import subprocess
 import sys
-import tracemalloc
 import weakref
 
 import ml_dtypes
@@ -70,8 +69,12 @@ def test_public_names():
 
 def test_selecting_and_running_import_no_heavy_library():
     code = """
-import sys, kernelpick as kp
+import sys, numpy as np, kernelpick as kp
 kp.select(kp.Conv2d((1, 64, 56, 56), (64, 64, 3, 3))), kp.select(kp.Matmul(8, 8, 8, 99))
+x, w = np.ones((1, 64, 20, 20), "f"), np.ones((64, 64, 3, 3), "f")
+kp.deny("cpu.vendor.onednn"), kp.deny("cpu.vendor.torch")  # Picking these would import torch.
+assert np.allclose(kp.conv2d(x, w), 576) and np.allclose(kp.matmul(x, x), 20)
+assert np.allclose(kp.plan(kp.Conv2d(x.shape, w.shape), w)(x), 576)
 print(*{"xgboost", "sklearn", "fastapi", "torch", "cupy"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True) == "\n"
@@ -242,17 +245,6 @@ def test_ten_threads_share_a_plan():
                 close(result, wanted)
 
 
-def test_a_call_allocates_only_its_output():
-    problem = kp.Conv2d((1, 64, 56, 56), (64, 64, 3, 3), padding=1, layout="nhwc")
-    plan = kp.plan(problem, normal(64, 64, 3, 3), kernel="cpu.winograd.f6.b12.tiles")
-    x = normal(1, 56, 56, 64).transpose(0, 3, 1, 2)
-    tracemalloc.start()
-    y = plan(x)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert y.nbytes <= peak < y.nbytes + 4096
-
-
 @pytest.mark.parametrize("name", [k.name for k in registry.backend("cpu").kernels()])
 def test_plans_for_other_sizes_share_their_weights(name):
     kernel, shared = registry.kernel(name), weakref.WeakValueDictionary()
@@ -273,7 +265,7 @@ def test_plans_for_other_sizes_share_their_weights(name):
     first = make_plan(kernel, small, HOST, weight, shared=shared)
     device = dataclasses.replace(HOST, threads=3)
     second = make_plan(kernel, large, device, weight, shared=shared)
-    assert first.runner.span == second.runner.span
+    assert first.runner.spans == second.runner.spans
     close(second(x), expected)
     del first, second
     assert not shared

@@ -1,18 +1,10 @@
-"""The CPU back end. A kernel is registered by its line below."""
+"""The CPU back end: the catalog that native/ builds, and other libraries' kernels."""
 
+from ... import _native
 from ..vendor import numpy_blas, onednn
-from . import batched, channelwise, direct, gemm, lowered, skinny, strassen, winograd
 from .backend import CpuBackend
+from .native_kernel import NativeKernel
 
 BACKEND = CpuBackend(
-    *winograd.KERNELS,
-    *lowered.KERNELS,
-    *direct.KERNELS,
-    *channelwise.KERNELS,
-    *gemm.KERNELS,
-    *batched.KERNELS,
-    *skinny.KERNELS,
-    *strassen.KERNELS,
-    *numpy_blas.KERNELS,
-    *onednn.KERNELS,
+    *map(NativeKernel, _native.cpu_kernels()), *numpy_blas.KERNELS, *onednn.KERNELS
 )

@@ -10,9 +10,9 @@ from ..dtypes import BFLOAT16
 from ..kernel import Runner
 
 
-def with_span(run: Runner, address: int, nbytes: int) -> Runner:
-    """Says where a runner keeps its weights, as the native runners do, for the stopwatch."""
-    run.span = address, nbytes  # type: ignore[attr-defined]
+def with_spans(run: Runner, *spans: tuple[int, int]) -> Runner:
+    """Gives the stopwatch the addresses and sizes of a runner's weights, as native runners do."""
+    run.spans = spans  # type: ignore[attr-defined]
     return run
 
 

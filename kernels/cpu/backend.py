@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ... import _native
 from ..backend import Backend, Stopwatch
 from ..devices import Device
 from ..dtypes import BFLOAT16, NAMES, STORAGE
 from ..errors import DataError, OperandError
 from ..kernel import Array, Kernel
 from ..problems import Shape
-from . import _native
 from .arrays import from_torch, to_torch
 from .host import MAX_THREADS, describe_host
-from .machine import CACHE_LINE, INSTRUCTION_SETS
 
 _ALIGN_FROM = 4096  # Elements. Below it, aligning costs more than split stores do.
 
@@ -43,10 +42,10 @@ class CpuBackend(Backend):
         return self._host
 
     def check(self, device: Device) -> None:
-        if device.isa not in INSTRUCTION_SETS or not 1 <= device.threads <= MAX_THREADS:
+        if device.isa not in _native.INSTRUCTION_SETS or not 1 <= device.threads <= MAX_THREADS:
             raise DataError(
                 f"cannot use the description of {device.name}: a CPU has 1 to {MAX_THREADS} "
-                f"threads, and an isa among {', '.join(INSTRUCTION_SETS)}"
+                f"threads, and an isa among {', '.join(_native.INSTRUCTION_SETS)}"
             )
 
     def borrow(self, operand: object, name: str) -> Array:
@@ -77,7 +76,7 @@ class CpuBackend(Backend):
         storage, size = STORAGE[dtype], math.prod(shape)
         if size < _ALIGN_FROM:
             return np.ndarray(shape, storage, None, 0, strides if size else None)
-        memory = np.empty(size + CACHE_LINE, storage)
+        memory = np.empty(size + _native.CACHE_LINE, storage)
         return np.ndarray(shape, storage, memory, _native.bytes_to_cache_line(memory), strides)
 
     def copy(self, target: Array, source: Array) -> None:
@@ -105,14 +104,15 @@ class CpuBackend(Backend):
 
     def stopwatch(self, plan: Callable[..., Any], operands: Sequence[Array]) -> Stopwatch:
         """In a network, the other layers drive a layer's weights out of the caches, while its input
-        is fresh from the layer before. So a runner's `span` of weights is evicted before each call.
+        is fresh from the layer before. So a runner's weights are evicted before each call.
         """
-        address, nbytes = getattr(getattr(plan, "runner", None), "span", (0, 0))
+        spans = getattr(getattr(plan, "runner", None), "spans", ())
+        spans = [(address, nbytes) for address, nbytes in spans if nbytes]
 
         def time_calls(calls: int) -> float:
             seconds = 0.0
             for _ in range(calls):
-                if nbytes:
+                for address, nbytes in spans:
                     _native.evict(address, nbytes, self._host.threads)
                 start = time.perf_counter()
                 plan(*operands)

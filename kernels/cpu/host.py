@@ -8,17 +8,19 @@ import platform
 from collections.abc import Iterator
 from pathlib import Path
 
+from ... import _native
 from .. import affinity
 from ..devices import Device, device_name
 from ..errors import DeviceError
-from . import _native
 
 MAX_THREADS = 1024
 _BIND_TO_PRIMARY = 2  # OpenMP's omp_proc_bind_primary: every thread shares the first place.
 
 
 def describe_host() -> Device:
-    return with_threads(Device("", "cpu", _processor(), _instruction_set()), host_threads())
+    capabilities = _native.HOST_CAPABILITIES
+    cpu = Device("", "cpu", _processor(), _instruction_set(), capabilities=capabilities)
+    return with_threads(cpu, host_threads())
 
 
 def with_threads(cpu: Device, threads: int) -> Device:
@@ -42,7 +44,7 @@ def _processor() -> str:
 
 
 def _instruction_set() -> str:
-    available = _native.instruction_sets()
+    available = _native.HOST_INSTRUCTION_SETS
     isa = os.environ.get("KERNELPICK_ISA") or available[0]
     if isa not in available:
         raise DeviceError(

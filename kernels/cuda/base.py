@@ -29,6 +29,7 @@ def exceeds(device: Device, shared_bytes: int = 0, blocks: int = 0) -> str | Non
 
 class CudaKernel(Kernel[P]):
     backend = "cuda"
+    dtypes = ("float32", "float64", "float16", "bfloat16")
     replays = True
     """Whether `remembering` suits it. It does not if it calls a library, or works in passes."""
 

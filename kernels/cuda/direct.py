@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from ..devices import Device
-from ..dtypes import UNIT_ROUNDOFF, accumulator, sum_error
+from ..dtypes import UNIT_ROUNDOFF, accumulator, varied_sum_error
 from ..operations import Conv2d
 from . import costs
 from .arrays import GpuArray
@@ -56,9 +56,10 @@ class Direct(ConvKernel):
 
     def error(self, problem: Conv2d) -> float:
         runs = (
-            sum_error("float64", problem.depth / _RUN) + UNIT_ROUNDOFF[accumulator(problem.dtype)]
+            varied_sum_error("float64", problem.depth / _RUN)
+            + UNIT_ROUNDOFF[accumulator(problem.dtype)]
         )
-        return sum_error(problem.dtype, min(problem.depth, _RUN)) + runs
+        return varied_sum_error(problem.dtype, min(problem.depth, _RUN)) + runs
 
     def convolution_ms(self, problem: Conv2d, device: Device) -> float:
         unit = accumulator(problem.dtype)

@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from ..devices import Device
-from ..dtypes import accumulator, sum_error
+from ..dtypes import accumulator, varied_sum_error
 from ..operations import Matmul
 from . import costs
 from .arrays import GpuArray, chunk
@@ -67,7 +67,7 @@ class Dot(MatmulKernel):
         return 0
 
     def error(self, problem: Matmul) -> float:
-        return sum_error(problem.dtype, problem.k / 32 + chunk(problem.dtype))
+        return varied_sum_error(problem.dtype, problem.k / 32 + chunk(problem.dtype))
 
     def estimate_ms(self, problem: Matmul, device: Device) -> float:
         # It takes about 32 warps on every multiprocessor to keep memory busy.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..devices import Device
-from ..dtypes import STORAGE, accumulator, sum_error
+from ..dtypes import STORAGE, accumulator, varied_sum_error
 from . import gpus
 
 HALVES = ("float16", "bfloat16")
@@ -49,7 +49,7 @@ class Math:
             # The dropped tails, and the truncations within one tile.
             "tf32x3": 2**-20 + truncation("tf32", 64),
         }[self.name]
-        return sum_error(dtype, terms, amplification) + added * amplification
+        return varied_sum_error(dtype, terms, amplification) + added * amplification
 
 
 SIMT = Math("simt", "Simt", tuple(STORAGE), None, 0.7)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, NamedTuple
 
 from ..devices import Device
-from ..dtypes import ITEMSIZE, sum_error
+from ..dtypes import ITEMSIZE, varied_sum_error
 from ..operations import Matmul
 from . import costs, cublas
 from .arrays import GpuArray, chunk, empty
@@ -141,7 +141,7 @@ class Strassen(MatmulKernel):
 
     def error(self, problem: Matmul) -> float:
         amplification = _AMPLIFICATION[self._form] ** self._levels
-        return sum_error(problem.dtype, problem.k >> self._levels, amplification)
+        return varied_sum_error(problem.dtype, problem.k >> self._levels, amplification)
 
     def estimate_ms(self, problem: Matmul, device: Device) -> float:
         total: float = 7**self._levels * cublas.gemm_ms(device, self._halved(problem, self._levels))

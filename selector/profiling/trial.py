@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from ...kernels.dtypes import narrow, sum_error, widen
+from ...kernels.dtypes import narrow, varied_sum_error, widen
 from ...kernels.operations import OPERATIONS
 from ...kernels.problems import Operand, Problem, Values
 
@@ -63,7 +63,9 @@ class Trial:
         """The error, and what is wrong with the result if it breaks the kernel's own bound."""
         error, largest = self.error(result)
         # In float64 the check's own sums round as much as the kernel's do.
-        bound += sum_error("float64", self.problem.depth + max(self.problem.output[1:], default=0))
+        bound += varied_sum_error(
+            "float64", self.problem.depth + max(self.problem.output[1:], default=0)
+        )
         if not math.isfinite(error):
             return None, "wrong result: it holds NaN or infinity"
         if error > bound * (2 + 8 / math.sqrt(self._expected.size)):

@@ -9,18 +9,17 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._native import MAX_KERNELS
 from ...kernels import registry
-from ...kernels.constraints import DEFAULT
+from ...kernels.constraints import ANY_ERROR, DEFAULT
 from ...kernels.devices import Device
 from ...kernels.operations import OPERATIONS
 from ...kernels.problems import Problem
-from ..features import NAMES, feature_matrix
+from ..features import feature_matrix, feature_names
 from ..profiling.measure import HOPELESS
 from ..store.records import Timing, Timings
 
 Array = NDArray[Any]
-
-MAX_KERNELS = 256
 
 
 def layer_of(problem: Problem) -> str:
@@ -55,7 +54,7 @@ class Shapes:
         return dataclasses.replace(self, **parts)  # type: ignore[arg-type]
 
     def feature(self, name: str) -> Array:
-        return np.asarray(self.features[:, NAMES[self.op].index(name)], float)
+        return np.asarray(self.features[:, feature_names(self.op).index(name)], float)
 
     def estimated_scores(self) -> Array:
         best = np.fmin.reduce(np.where(self.allowed, self.estimates, np.nan), axis=1)
@@ -95,10 +94,12 @@ def describe(
     families = sorted({kernel.family for kernel in ours})
     traits = np.zeros((*shape, 3 if ours else 0), np.float32)
     for column, kernel in enumerate(ours):
-        applies[:, column] = allowed[:, column] = [not kernel.declines(p, device) for p in problems]
+        applies[:, column] = allowed[:, column] = [
+            not ANY_ERROR.exclusion(kernel, p, device) for p in problems
+        ]
         for row in np.flatnonzero(applies[:, column]).tolist():
             problem = problems[row]
-            allowed[row, column] = kernel.error(problem) <= DEFAULT.error_budget(problem)
+            allowed[row, column] = not DEFAULT.exclusion(kernel, problem, device)
             estimates[row, column] = max(kernel.estimate_ms(problem, device), 1e-9)
             costs = kernel.workspace(problem, device), kernel.estimate_prepare_ms(problem, device)
             traits[row, column] = families.index(kernel.family), *costs

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from sklearn.linear_model import LinearRegression
 
-from ..features import NAMES
+from ..features import feature_names
 from ..model import Head, Ranker, Trees
 from ..store.records import current_version
 from .boosting import boost, to_trees
@@ -54,7 +54,7 @@ def fit_ranker(data: Dataset, pool: Shapes | None = None, sources: Sequence[Sour
     roofline, slowdown = _fit_time(data)
     most = np.fmax.reduce(data.workspace / data.feature("bytes")[:, None], axis=0)
     return Ranker(
-        NAMES[data.op],
+        feature_names(data.op),
         {name: current_version(name) for name in data.kernels},
         heads,
         roofline,
@@ -125,7 +125,7 @@ def _fit_time(data: Dataset) -> tuple[list[float], Trees]:
 
 
 def _experience(data: Dataset) -> tuple[list[float], list[float]]:
-    names = NAMES[data.op]
+    names = feature_names(data.op)
     sizes, traits = np.isin(names, _SIZES.split()), np.isin(names, _TRAITS.split())
     slack, watched = np.where(sizes, 2.0, 1.0), sizes | traits
     low = np.where(watched, data.features.min(0) / slack, 0)

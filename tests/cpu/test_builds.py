@@ -12,11 +12,13 @@ import numpy as np
 import pytest
 from cases import CONVOLUTIONS, PRODUCTS, check
 
+from kernelpick import _native
 from kernelpick.kernels import registry
-from kernelpick.kernels.cpu import _native
+from kernelpick.kernels.constraints import ANY_ERROR
 from kernelpick.kernels.cpu.native_kernel import NativeKernel
 from kernelpick.kernels.dtypes import STORAGE
 from kernelpick.kernels.kernel import ACTIVATIONS
+from kernelpick.kernels.operations import Matmul
 from kernelpick.kernels.problems import LAYOUTS
 
 HOST = registry.backend("cpu").device()
@@ -26,7 +28,7 @@ MOST_FLOPS = {"neon": 2e6, "sanitized": 5e7}
 
 
 class Standalone:
-    """Stands in for the extension's planning functions."""
+    """Stands in for the extension's planning function."""
 
     def __init__(self, name, isa, command):
         self.name, self.isa = name, isa
@@ -38,16 +40,14 @@ class Standalone:
             env=os.environ | {"OMP_WAIT_POLICY": "passive"},
         )
 
-    def plan_conv(self, recipe, sizes, nhwc, max_pool, weight, bias):
-        head = [1, *common(recipe, bias), memory(weight), *sizes, nhwc, max_pool]
-        return lambda x, residual, y: self.run([*head, memory(x), memory(residual)], y)
+    def plan(self, kernel, problem, device, weight, bias, activation, _weights=None):
+        head = [kernel.encode(), *fields_of(problem), device.threads, *sent(weight), *sent(bias)]
+        head.append((activation or "").encode())
+        return lambda *arrays: self.run(head, arrays)
 
-    def plan_matmul(self, recipe, sizes, trans_a, trans_b, weight, bias):
-        head = [2, *common(recipe, bias), *stack(weight, trans_b), *sizes, trans_a, trans_b]
-        return lambda a, b, c: self.run([*head, *stack(a, trans_a), *stack(b, trans_b)], c)
-
-    def run(self, fields, out):
-        for field in (*fields, memory(out)):
+    def run(self, head, arrays):
+        out = arrays[-1]
+        for field in (*head, len(arrays), *(part for array in arrays for part in sent(array))):
             is_array = isinstance(field, bytes)
             self.process.stdin.write(np.int64(len(field) if is_array else field).tobytes())
             self.process.stdin.write(field if is_array else b"")
@@ -59,33 +59,29 @@ class Standalone:
         return out
 
 
-def memory(array):
+def fields_of(problem):
+    fields = problem.to_dict()
+    yield len(fields)
+    for name, value in fields.items():
+        yield name.encode()
+        yield value.encode() if isinstance(value, str) else np.array(value, np.int64).tobytes()
+
+
+def sent(array):
+    """An array's memory, its number of axes, and its strides."""
     if array is None:
-        return b""
-    last = sum((size - 1) * step for size, step in zip(array.shape, array.strides, strict=True))
-    count = last // array.itemsize + 1
-    return np.lib.stride_tricks.as_strided(array, (count,), (array.itemsize,)).tobytes()
-
-
-def stack(array, transposed):
-    if array is None:
-        return b"", 0, 0
-    stored = array.swapaxes(1, 2) if transposed else array
-    (batch, rows, columns), (matrix, row, _) = stored.shape, stored.strides
-    step = row // array.itemsize if rows > 1 else columns
-    return memory(array), step, matrix // array.itemsize * (batch > 1)
-
-
-def common(recipe, bias):
-    codes = recipe.dtype, recipe.activation, recipe.threads
-    return recipe.algorithm.encode(), memory(bias), *codes, len(recipe.tuning), *recipe.tuning
+        return b"", 0
+    axes = list(zip(array.shape, array.strides, strict=True))
+    count = sum((size - 1) * step for size, step in axes) // array.itemsize + 1
+    memory = np.lib.stride_tricks.as_strided(array, (count,), (array.itemsize,)).tobytes()
+    return memory, len(axes), *(step // array.itemsize * (size > 1) for size, step in axes)
 
 
 def build(name, isa, flags, *options):
     folder = SOURCE.parents[2] / "build" / name
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     settings = [
-        f"-DISA={isa}",
+        f"-DKP_INSTRUCTION_SETS={isa}",
         f"-DCMAKE_CXX_FLAGS={flags}",
         f"-DPython_EXECUTABLE={sys.executable}",
     ]
@@ -120,8 +116,7 @@ def program(request):
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
 def test_cases(program, kernel, monkeypatch):
-    monkeypatch.setattr(_native, "plan_conv", program.plan_conv)
-    monkeypatch.setattr(_native, "plan_matmul", program.plan_matmul)
+    monkeypatch.setattr(_native, "plan", program.plan)
     rng, conv, ran = random.Random(kernel.name), kernel.op == "conv2d", 0
     cases = sorted((CONVOLUTIONS if conv else PRODUCTS).values(), key=lambda case: case.flops)
     for case in cases:
@@ -131,7 +126,7 @@ def test_cases(program, kernel, monkeypatch):
         changes |= {"layout": rng.choice(LAYOUTS)} if conv else {}
         device = dataclasses.replace(HOST, isa=program.isa, threads=rng.choice((1, 2, 3)))
         for problem in (dataclasses.replace(case, **changes), case):
-            if not kernel.declines(problem, device):
+            if not ANY_ERROR.exclusion(kernel, problem, device):
                 residual = conv and not problem.max_pool and rng.random() < 0.3
                 check(kernel, problem, device, True, rng.choice((None, *ACTIVATIONS)), residual)
                 ran += 1
@@ -143,7 +138,7 @@ def test_cases(program, kernel, monkeypatch):
 def test_the_sanitizer_sees_a_masked_read_past_the_end(program):
     doomed = Standalone(program.name, program.isa, program.process.args)
     a, c = np.ones((1, 3, 3), "float32"), np.zeros((1, 3, 3), "float32")
-    head = [2, b"unpacked", b"", 0, 0, 1, 0, b"", 0, 0, 1, 3, 3, 3, False, False]
+    run = doomed.plan("cpu.batched.unpacked", Matmul(3, 3, 3), HOST, None, None, None)
     with pytest.raises(RuntimeError, match="heap-buffer-overflow"):
-        doomed.run([*head, memory(a), 3, 0, memory(a)[:-4], 3, 0], c)
+        run(a, a[:, :, :2], c)  # The last element of b is not sent.
     doomed.process.communicate()

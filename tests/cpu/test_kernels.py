@@ -2,16 +2,19 @@
 
 import dataclasses
 import itertools
+import json
+from pathlib import Path
 
 import pytest
 from cases import CONVOLUTIONS, check, layouts
-from hypothesis import given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from strategies import convolutions, products
 
+from kernelpick import _native
 from kernelpick.kernels import registry
-from kernelpick.kernels.constraints import DEFAULT
-from kernelpick.kernels.cpu import _native
+from kernelpick.kernels.constraints import ANY_ERROR, DEFAULT
+from kernelpick.kernels.devices import Device
 from kernelpick.kernels.dtypes import STORAGE
 from kernelpick.kernels.kernel import ACTIVATIONS
 from kernelpick.kernels.operations import OPERATIONS
@@ -21,13 +24,15 @@ KERNELS = [kernel for kernel in registry.backend("cpu").kernels() if not kernel.
 RUNS = [
     pytest.param(kernel, dataclasses.replace(HOST, isa=isa), id=f"{kernel.name}-{isa}")
     for kernel in KERNELS
-    for isa in ([HOST.isa] if kernel.family == "vendor" else _native.instruction_sets())
+    for isa in ([HOST.isa] if kernel.family == "vendor" else _native.HOST_INSTRUCTION_SETS)
 ]
 
 
 def accepted_cases(kernel, device):
     cases = OPERATIONS[kernel.op].cases
-    return [problem for problem in cases.values() if not kernel.declines(problem, device)]
+    return [
+        problem for problem in cases.values() if not ANY_ERROR.exclusion(kernel, problem, device)
+    ]
 
 
 def problems_for(kernel, device):
@@ -54,7 +59,7 @@ def test_cases(kernel, device):
         if kernel.op == "matmul":
             check(kernel, problem, device, bias=False)
             wide = dataclasses.replace(problem, dtype="float64")
-            if not kernel.declines(wide, device):
+            if not ANY_ERROR.exclusion(kernel, wide, device):
                 check(kernel, wide, device)
         else:
             for form in layouts(problem):
@@ -62,25 +67,54 @@ def test_cases(kernel, device):
 
 
 @pytest.mark.parametrize(("kernel", "device"), RUNS)
-@settings(max_examples=25)
-@given(data=st.data())
-def test_random_problems(kernel, device, data):
-    problem = data.draw(problems_for(kernel, device))
-    residual = data.draw(st.booleans())
-    if kernel.op == "conv2d" and not residual and min(problem.output[2:]) > 1:
-        problem = dataclasses.replace(problem, max_pool=data.draw(st.booleans()))
-    device = dataclasses.replace(device, threads=data.draw(st.sampled_from([1, 2, 2, 3, 4])))
-    activation = data.draw(st.sampled_from([None, "relu", *ACTIVATIONS]))
-    if not kernel.declines(problem, device):
-        plan = check(kernel, problem, device, data.draw(st.booleans()), activation, residual)
-        assert getattr(plan.runner, "workspace", 0) <= kernel.workspace(problem, device)
+def test_random_problems(kernel, device):
+    checked = set()
+
+    @settings(max_examples=25, suppress_health_check=list(HealthCheck))
+    @given(data=st.data())
+    def draw_and_check(data):
+        problem = data.draw(problems_for(kernel, device))
+        residual = data.draw(st.booleans())
+        if kernel.op == "conv2d" and not residual and min(problem.output[2:]) > 1:
+            problem = dataclasses.replace(problem, max_pool=data.draw(st.booleans()))
+        threaded = dataclasses.replace(device, threads=data.draw(st.sampled_from([1, 2, 2, 3, 4])))
+        assume(not ANY_ERROR.exclusion(kernel, problem, threaded))
+        activation = data.draw(st.sampled_from([None, "relu", *ACTIVATIONS]))
+        plan = check(kernel, problem, threaded, data.draw(st.booleans()), activation, residual)
+        assert getattr(plan.runner, "workspace", 0) <= kernel.workspace(problem, threaded)
+        checked.add(problem)
+
+    draw_and_check()
+    assert len(checked) >= 5, "the strategy draws too few problems that the kernel accepts"
 
 
 @pytest.mark.parametrize("isa", ["avx512", "avx2", "sse2", "neon"])
 def test_every_problem_has_a_kernel_of_ours(isa):
     device = dataclasses.replace(HOST, isa=isa)
-    ours = [kernel for kernel in KERNELS if kernel.family not in ("vendor", "direct")]
+    last_resorts = ("cpu.direct", "cpu.gemm.wide_sums")
+    ours = [k for k in KERNELS if k.family != "vendor" and k.name not in last_resorts]
     every = [case for operation in OPERATIONS.values() for case in operation.cases.values()]
     for case, dtype in itertools.product(every, STORAGE):
         problem = dataclasses.replace(case, dtype=dtype)
         assert any(not DEFAULT.exclusion(kernel, problem, device) for kernel in ours), problem
+
+
+def test_a_kernel_takes_only_the_dtypes_that_it_names():
+    kernel, problem = registry.kernel("cpu.depthwise.runs"), CONVOLUTIONS["depthwise 3x3"]
+    wide = dataclasses.replace(problem, dtype="float64")
+    assert ANY_ERROR.exclusion(kernel, wide, HOST) == "it does not take float64"
+    with pytest.raises(ValueError, match="does not take float64"):
+        check(kernel, wide, HOST)
+
+
+def test_capabilities_leave_a_devices_name_alone_and_are_never_assumed():
+    assert set(HOST.capabilities) == set(_native.HOST_CAPABILITIES)
+    flags = Path("/proc/cpuinfo").read_text().split()
+    for name in ("avx_vnni", "avx512_vnni", "avx512_bf16"):
+        assert (name in HOST.capabilities) == (name in flags)
+        assert name not in HOST.name
+        claimed = dataclasses.replace(HOST, capabilities=(name,))
+        assert Device.from_dict(json.loads(json.dumps(claimed.to_dict()))) == claimed
+        if name not in flags:
+            with pytest.raises(ValueError, match="lacks the instructions"):
+                check(registry.kernel("cpu.direct"), CONVOLUTIONS["uneven padding"], claimed)

@@ -10,7 +10,7 @@ from kernelpick.kernels import registry
 from kernelpick.kernels.devices import Device
 from kernelpick.selector import shipped
 from kernelpick.selector.dispatch import Selector
-from kernelpick.selector.features import NAMES
+from kernelpick.selector.features import feature_names
 from kernelpick.selector.model import Head, Model, Ranker, Trees
 from kernelpick.selector.store.records import Timing, Timings, current_version
 
@@ -91,9 +91,9 @@ def model_scoring():
 
     def model(device, scores):
         odds = np.log([score / (1 - score) for score in scores.values()])
-        width = len(NAMES["conv2d"])
+        width = len(feature_names("conv2d"))
         ranker = Ranker(
-            NAMES["conv2d"],
+            feature_names("conv2d"),
             {name: current_version(name) for name in scores},
             [Head(list(range(len(scores))), constant(odds), 1.0, None)],
             [1.0, 0.0, 0.0],

@@ -13,6 +13,7 @@ from kernelpick.kernels import registry
 from kernelpick.kernels.constraints import Constraints
 from kernelpick.selector import dispatch, shipped
 from kernelpick.selector.dispatch import Selector, default_selector
+from kernelpick.selector.frozen import Frozen, write_frozen
 from kernelpick.selector.store.records import Rule, Timing, Timings
 
 
@@ -188,6 +189,35 @@ def test_a_renamed_kernel_is_passed_over(store, here, layer, names):
         [Timings(here, {layer: [Timing("old name", 1, 1.0)]}), *timed(here, layer, {names[1]: 2.0})]
     )
     assert one_warning(layer, "old name") == ("measured", names[1])
+
+
+@pytest.mark.parametrize("obstacle", ["missing", "denied", "declined", "too rough", "for a GPU"])
+def test_a_frozen_kernel_that_cannot_run_is_passed_over_with_a_warning(
+    obstacle, tmp_path, monkeypatch, here, layer, names
+):
+    kernel, device = names[0], here
+    if obstacle == "missing":
+        monkeypatch.setattr(registry.kernel(kernel), "missing", lambda: "it needs a library")
+    elif obstacle == "denied":
+        kp.deny(kernel)
+    elif obstacle == "declined":
+        kernel = "cpu.depthwise.runs"
+    elif obstacle == "too rough":
+        kernel, layer = "cpu.im2col.planar", kp.Conv2d((1, 1, 99, 99), (1, 1, 64, 64))
+    else:
+        device = registry.backend("cuda").described()[0]
+        kernel = kp.select(layer, device).kernel
+    write_frozen(path := tmp_path / "plan.json", Frozen(device, {layer: kernel}))
+    monkeypatch.setenv("KERNELPICK_PLAN", str(path))
+    source, picked = one_warning(layer, f"passing over the plan file's {kernel}")
+    assert source == "heuristic" and picked != kernel
+
+
+def test_a_callers_own_limits_pass_over_a_frozen_kernel_quietly(tmp_path, here, layer, names):
+    write_frozen(path := tmp_path / "plan.json", Frozen(here, {layer: names[0]}))
+    kp.use_frozen(path)
+    assert kp.select(layer).source == "pinned"
+    assert kp.select(layer, exact=True).source == "heuristic"
 
 
 def test_a_damaged_database_is_passed_over_and_left_alone(home, layer):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import kernelpick as kp
 from kernelpick.selector import model as model_module
 from kernelpick.selector.dispatch import Selector
-from kernelpick.selector.features import NAMES, feature_matrix
+from kernelpick.selector.features import feature_matrix, feature_names
 from kernelpick.selector.model import Model, Trees
 from kernelpick.selector.shipped import model_files, read_model
 from kernelpick.selector.training.boosting import boost, to_trees
@@ -48,7 +48,7 @@ def test_features_are_what_their_names_say():
     }
     for problem, values in expected.items():
         found = dict(
-            zip(NAMES[problem.op], feature_matrix(problem.op, [problem], 4)[0], strict=True)
+            zip(feature_names(problem.op), feature_matrix(problem.op, [problem], 4)[0], strict=True)
         )
         values |= {"flops": problem.flops, "bytes": problem.nbytes}
         assert {name: found[name] for name in values} == pytest.approx(values)

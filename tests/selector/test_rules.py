@@ -59,7 +59,8 @@ def test_the_sample_plan_holds_on_its_own_device_alone(cli):
     cli("import", SAMPLES / "timings.csv")
     kp.use_frozen(SAMPLES / "plan.json")
     assert kp.select(kp.Matmul(8, 8, 8), "example").kernel == "gemm"
-    assert kp.select(kp.Matmul(8, 8, 8)).source == "heuristic"
+    with pytest.warns(kp.KernelpickWarning, match="it was frozen for example"):
+        assert kp.select(kp.Matmul(8, 8, 8)).source == "heuristic"
 
 
 @pytest.mark.parametrize(

@@ -69,8 +69,7 @@ def _ranked(choice: Choice) -> list[Alternative]:
 
 def _cost(problem: Problem, option: Alternative) -> float:
     kernel = registry.kernel(option.kernel)
-    # NumPy's BLAS has threads of its own, which would spin on the cores of PyTorch's.
-    if option.predicted_ms is None or type(kernel).__module__.endswith("numpy_blas"):
+    if option.predicted_ms is None or kernel.own_threads:
         return float("inf")
     onednn = (kernel.backend, kernel.family, problem.op) == ("cpu", "vendor", "conv2d")
     return option.predicted_ms * (_VENDOR_CONV_HANDICAP if onednn else 1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..kernels.cpu import _native
+from .. import _native
 from ..kernels.problems import Shape
 from ..kernels.strides import dense_strides
 from ._operations import FusedOp, PreparedCall

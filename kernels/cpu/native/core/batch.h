@@ -8,7 +8,7 @@ namespace kp::KP_ISA {
 
 // An algorithm multiplies a few matrices at a time, which are still in L1 for their epilogue.
 template <class T>
-class Batched : public Matmul<T> {
+class Batched : public MatmulAlgorithm<T> {
  public:
   // How many elements ahead to fetch, where a matrix is done too soon to fetch the next one.
   static constexpr Index kAhead = 2560 / sizeof(T);
@@ -52,6 +52,26 @@ class Batched : public Matmul<T> {
 
  private:
   Index room_, grain_;
+};
+
+// What the kernels for many small products say alike of themselves.
+class BatchedKernel : public MatmulKernel {
+ protected:
+  explicit BatchedKernel(const char* variant) : MatmulKernel("batched", variant) {}
+
+  // The elements of one thread's scratch.
+  virtual double room(const Matmul&, const Machine&) const = 0;
+
+  double scratch(const Matmul& p, const Machine& machine) const final {
+    return machine.threads * machine.block_bytes(room(p, machine));
+  }
+  double error_bound(const Matmul& p) const final { return sum_error(p.dtype, p.k); }
+  Index tasks(const Matmul& p, const Machine&) const final { return p.batch; }
+
+  // To make one product's transposed operands row-major.
+  static double transposing_cycles(const Matmul& p, const Machine& machine) {
+    return p.trans_a * machine.transpose_cycles(p.m, p.k) + p.trans_b * machine.transpose_cycles(p.k, p.n);
+  }
 };
 
 }  // namespace kp::KP_ISA

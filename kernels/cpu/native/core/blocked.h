@@ -6,16 +6,16 @@
 
 namespace kp::KP_ISA {
 
+constexpr Index kBlockedNC = 2048;
+
 template <class T>
 class Blocked {
-  static constexpr Index kKC = 2048 / sizeof(T), kMC = 24 * kMR, kNC = 2048;
-
  public:
   // For products of at most this size.
   Blocked(Index m, Index n, Index k) {
-    const Index kc = std::min(k, kKC);
+    const Index kc = std::min(k, kKC<T>);
     // With one block of A, each panel is used once, and they can all take the same place.
-    const Index nc = std::min<Index>(round_up(n, kLanes<T>), m > kMC ? kNC : kNR<T>);
+    const Index nc = std::min<Index>(round_up(n, kLanes<T>), m > kMC ? kBlockedNC : kNR<T>);
     a_ = layout_.add<T>(std::min(m, kMC) * odd_pitch<T>(kc));
     b_ = layout_.add<T>(kc * nc);
   }
@@ -24,8 +24,8 @@ class Blocked {
 
   void run(Index m, Index n, Index k, const Operand<T>& a, const Operand<T>& b, const Output<T>& c,
            std::byte* scratch) const {
-    for (const Range columns : Blocks({0, n}, kNC, kNR<T>))
-      for (const Range depth : Blocks({0, k}, kKC))
+    for (const Range columns : Blocks({0, n}, kBlockedNC, kNR<T>))
+      for (const Range depth : Blocks({0, k}, kKC<T>))
         for (const Range rows : Blocks({0, m}, kMC, kMR)) {
           const StridedRows<T> block = rows_of(a.at(rows.begin, depth.begin), rows.size(),
                                                depth.size(), columns.size(), a_.in(scratch));
@@ -54,6 +54,19 @@ class Blocked {
   Layout layout_;
   Slot<T> a_, b_;
 };
+
+// The most bytes that one Blocked uses.
+inline double blocked_scratch(const Matmul& p, const Machine& machine) {
+  const Index kc = std::min(p.k, kSliceBytes / machine.itemsize);
+  const Index nc = std::min(machine.padded(p.n), p.m > kMC ? kBlockedNC : machine.nr);
+  return std::min(p.m, kMC) * machine.block_bytes(kc) + machine.block_bytes(kc * nc);
+}
+
+inline double blocked_cycles(const Matmul& p, const Machine& machine) {
+  const double products = machine.product_cycles(std::max<Index>(p.m, 2), p.n, p.k, ceil_div(p.k * machine.itemsize, kSliceBytes));
+  const double packing = (p.constant_b ? 0 : p.n * p.k * (p.trans_b ? 5 : 2)) + p.trans_a * p.m * p.k * 5;
+  return p.batch * (products + packing / machine.lanes + 250);
+}
 
 // The grid that gives the busiest thread least to multiply and to pack.
 template <class T>

@@ -35,6 +35,20 @@ struct Run {
   NextRow& next;
 };
 
+// The inputs under a run of `Width` outputs.
+template <int S, int Stride, int Width>
+constexpr int kRunInputs = (Width - 1) * Stride + S;
+
+// Adds input j of a run, times each tap of a filter row, to the outputs that the tap reaches.
+template <int Stride, class V, int Width, int S>
+KP_INLINE void add_taps(V (&sum)[Width], const V (&weight)[S], int j, V value) {
+  KP_UNROLL for (int s = 0; s < S; ++s)
+    if (j >= s && (j - s) % Stride == 0 && (j - s) / Stride < Width) sum[(j - s) / Stride] += weight[s] * value;
+}
+
+// Such a run has a stride of 1, or of 2 with no dilation.
+inline bool steps_suit_a_run(const Conv2d& p) { return p.stride_w <= (p.dilation_w == 1 ? 2 : 1); }
+
 // Adds bias and residual to the sums of one vector of channels, and stores them `step` apart.
 template <class T, int Width>
 KP_INLINE void finish(const ConvSetup<T>& g, Vec<T> (&sums)[Width], const Run<T>& run, Index channel,
@@ -57,9 +71,9 @@ KP_INLINE void finish(const ConvSetup<T>& g, Vec<T> (&sums)[Width], const Run<T>
 }
 
 template <class T>
-class Channelwise : public Conv<T> {
+class Channelwise : public ConvAlgorithm<T> {
   static constexpr int L = kLanes<T>;
-  static constexpr Index kSliceBytes = 12 << 10;  // Of filters, which stay in L1 along a row.
+  static constexpr Index kFilterBytes = 12 << 10;  // Of filters, which stay in L1 along a row.
   static constexpr Index kCachedBytes = 8 << 20;
 
  public:
@@ -83,7 +97,7 @@ class Channelwise : public Conv<T> {
   // `source` gives the weight's output channel, and its input channel within the group.
   template <class Source>
   Channelwise(const ConvSetup<T>& setup, Index group, Source source)
-      : g(setup), slices_({0, g.c}, std::max<Index>(1, kSliceBytes / (g.taps() * group * kVectorBytes)) * L, L) {
+      : g(setup), slices_({0, g.c}, std::max<Index>(1, kFilterBytes / (g.taps() * group * kVectorBytes)) * L, L) {
     const Index taps = g.taps(), size = round_up(g.c, L) * taps * group;
     filters_ = g.weights->template get<T>(size, [&](T* to) {
       zero(to, size);
@@ -152,6 +166,21 @@ class Channelwise : public Conv<T> {
   const T* filters_;
   std::vector<Place> runs_;
   Index x_lines_ = 0, y_lines_ = 0;
+};
+
+// What the channelwise kernels say alike of themselves.
+class ChannelwiseKernel : public ConvKernel {
+ protected:
+  using ConvKernel::ConvKernel;
+
+  double error_bound(const Conv2d& p) const override { return sum_error(p.dtype, p.depth()); }
+  double packed_weights(const Conv2d& p, const Machine&) const override { return p.k * p.depth(); }
+  Index tasks(const Conv2d& p, const Machine&) const override { return p.n * p.out_h; }
+
+  // Of the result. A very short row costs as much as a whole run.
+  static double vectors(const Conv2d& p, const Machine& machine) {
+    return double(p.n) * p.out_h * std::max<Index>(p.out_w, 6) * machine.vectors(p.k);
+  }
 };
 
 }  // namespace kp::KP_ISA

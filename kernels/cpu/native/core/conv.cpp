@@ -1,15 +1,11 @@
 #include "core/conv.h"
 
-#include <stdexcept>
-
 #include "core/halves.h"
 #include "core/pack.h"
 #include "core/pool.h"
 
 namespace kp::KP_ISA {
 namespace {
-
-constexpr Index kStagedBytes = 4 << 20;  // Images are staged together up to this size.
 
 // A batch of matrices of `rows` x `columns` in another type, each transposed if asked.
 template <class To, class From>
@@ -48,13 +44,13 @@ void restage(To* to, const From* from, Index images, Index rows, Index columns, 
 }
 
 template <class Stored>
-class Staged final : public ConvOp {
+class Staged final : public Runner {
   using T = Arithmetic<Stored>;
 
  public:
   Staged(const ConvSpec& spec, const ConvFactory<T>& factory)
       : spec_(spec),
-        biases_(widened<Stored>(spec.bias, spec.k)),
+        biases_(widened<Stored>(spec.bias.data, spec.k)),
         inner_channels_last_(factory.channels_last),
         pool_(spec.max_pool && !factory.pools),
         x_pixels_(spec.h * spec.w),
@@ -67,31 +63,32 @@ class Staged final : public ConvOp {
     const Index y_size = stage_y_ ? spec.k * y_pixels_ : 0;
     const Index unpooled_size = pool_ ? spec.k * spec.out_h * spec.out_w : 0;
     const Index image_bytes = (x_size + 2 * y_size + unpooled_size) * sizeof(T);
-    images_ = image_bytes ? std::clamp<Index>(kStagedBytes / image_bytes, 1, spec.n) : spec.n;
+    images_ = image_bytes ? std::clamp<Index>(kStagedImageBytes / image_bytes, 1, spec.n) : spec.n;
     x_ = layout_.add<T>(images_ * x_size);
     y_ = layout_.add<T>(images_ * y_size);
     residual_ = layout_.add<T>(images_ * y_size);
     unpooled_ = layout_.add<T>(images_ * unpooled_size);
 
     const Index weights = spec.k * (spec.c / spec.groups) * spec.r * spec.s;
-    const auto wide = widened<Stored>(widen ? spec.weight : nullptr, weights);
-    ConvSetup<T> setup{spec, widen ? wide.get() : static_cast<const T*>(spec.weight), biases_.get()};
+    const auto wide = widened<Stored>(widen ? spec.weight.data : nullptr, weights);
+    ConvSetup<T> setup{spec, widen ? wide.get() : static_cast<const T*>(spec.weight.data), biases_.get()};
     setup.n = images_;
     setup.max_pool = spec.max_pool && factory.pools;
     const double moved = 16.0 * (spec.c * x_pixels_ + spec.k * y_pixels_);
     setup.threads = threads_for(images_ * (2.0 * setup.pixels() * weights + moved), spec.threads);
-    inner_ = factory.make(setup);
+    inner_.reset(factory.make(setup));
     inner_scratch_ = layout_.add<std::byte>(inner_->workspace());
   }
 
   Index workspace() const override { return layout_.bytes(); }
 
-  void run(const void* x, const void* residual, void* y, std::byte* scratch) const override {
+  void run(const Tensor* inputs, const Tensor* outputs, std::byte* scratch) const override {
+    const void *x = inputs[0].data, *residual = inputs[1].data;
     for (const Range part : Blocks({0, spec_.n}, images_)) {
       const Index x_at = part.begin * spec_.c * x_pixels_, y_at = part.begin * spec_.k * y_pixels_;
       run_images(part.size(), static_cast<const Stored*>(x) + x_at,
                  residual ? static_cast<const Stored*>(residual) + y_at : nullptr,
-                 static_cast<Stored*>(y) + y_at, scratch);
+                 static_cast<Stored*>(outputs[0].data) + y_at, scratch);
     }
   }
 
@@ -131,21 +128,16 @@ class Staged final : public ConvOp {
   Layout layout_;
   Slot<T> x_, y_, residual_, unpooled_;
   Slot<std::byte> inner_scratch_;
-  std::unique_ptr<Conv<T>> inner_;
+  std::unique_ptr<ConvAlgorithm<T>> inner_;
 };
 
 }  // namespace
 
-std::unique_ptr<ConvOp> stage(const ConvSpec& spec, const ConvFactory<float>& factory) {
-  switch (spec.dtype) {
-    case Dtype::float32: return std::make_unique<Staged<float>>(spec, factory);
-    case Dtype::float16: return std::make_unique<Staged<Float16>>(spec, factory);
-    case Dtype::bfloat16: return std::make_unique<Staged<BFloat16>>(spec, factory);
-    default: throw std::invalid_argument("the algorithm does not compute in float64");
-  }
+std::unique_ptr<Runner> stage(const ConvSpec& spec, const ConvFactory<float>& factory) {
+  return runner_in_float32<Staged>(spec, factory);
 }
 
-std::unique_ptr<ConvOp> stage(const ConvSpec& spec, const ConvFactory<double>& factory) {
+std::unique_ptr<Runner> stage(const ConvSpec& spec, const ConvFactory<double>& factory) {
   return std::make_unique<Staged<double>>(spec, factory);
 }
 

@@ -1,7 +1,10 @@
 // A convolution algorithm computes in one type and layout. Staging adapts it to the others.
 #pragma once
 
+#include <functional>
+
 #include "core/microkernel.h"
+#include "kernels/cpu/native/conv2d_kernel.h"
 
 namespace kp::KP_ISA {
 
@@ -11,19 +14,16 @@ struct ConvSetup : ConvSpec {
   const T* filters;  // Valid during construction.
   const T* biases;   // Null, or valid for the algorithm's life.
 
-  Index group_c() const { return c / groups; }
-  Index group_k() const { return k / groups; }
-  Index taps() const { return r * s; }
-  Index pixels() const { return out_h * out_w; }
+  ConvSetup(const ConvSpec& spec, const T* filters, const T* biases)
+      : ConvSpec(spec), filters(filters), biases(biases) {}
 };
 
 template <class T>
-struct Conv {
-  // An algorithm overrides these by declaring its own.
+struct ConvAlgorithm {
+  // An algorithm overrides this by declaring its own.
   static constexpr bool kChannelsLast = true;
-  static bool pools(const ConvSpec&) { return false; }
 
-  virtual ~Conv() = default;
+  virtual ~ConvAlgorithm() = default;
   virtual Index workspace() const = 0;
   virtual void run(Index images, const T* x, const T* residual, T* y, std::byte* scratch) const = 0;
 };
@@ -31,25 +31,24 @@ struct Conv {
 template <class T>
 struct ConvFactory {
   bool channels_last, pools;
-  std::unique_ptr<Conv<T>> (*make)(const ConvSetup<T>&);
+  std::function<ConvAlgorithm<T>*(const ConvSetup<T>&)> make;
 };
 
 // Converts type and layout, and pools, a few images at a time, where the algorithm does not.
-std::unique_ptr<ConvOp> stage(const ConvSpec& spec, const ConvFactory<float>& factory);
-std::unique_ptr<ConvOp> stage(const ConvSpec& spec, const ConvFactory<double>& factory);
+std::unique_ptr<Runner> stage(const ConvSpec& spec, const ConvFactory<float>& factory);
+std::unique_ptr<Runner> stage(const ConvSpec& spec, const ConvFactory<double>& factory);
 
-template <class Algorithm, class T = float>
-std::unique_ptr<ConvOp> staged(const ConvSpec& spec) {
-  const auto make = [](const ConvSetup<T>& setup) -> std::unique_ptr<Conv<T>> {
-    return std::make_unique<Algorithm>(setup);
-  };
-  return stage(spec, ConvFactory<T>{Algorithm::kChannelsLast, Algorithm::pools(spec), make});
+// The algorithm is constructed from a ConvSetup and `tuning`. It is told to pool only if it `pools`.
+template <class Algorithm, class T = float, class... Tuning>
+std::unique_ptr<Runner> staged(const ConvSpec& spec, bool pools = false, const Tuning&... tuning) {
+  const auto make = [&](const ConvSetup<T>& setup) { return new Algorithm(setup, tuning...); };
+  return stage(spec, ConvFactory<T>{Algorithm::kChannelsLast, pools, make});
 }
 
-template <template <class> class Algorithm>
-std::unique_ptr<ConvOp> staged_in_any_type(const ConvSpec& spec) {
-  if (spec.dtype == Dtype::float64) return staged<Algorithm<double>, double>(spec);
-  return staged<Algorithm<float>>(spec);
+template <template <class> class Algorithm, class... Tuning>
+std::unique_ptr<Runner> staged_in_any_type(const ConvSpec& spec, const Tuning&... tuning) {
+  if (spec.dtype == Dtype::float64) return staged<Algorithm<double>, double>(spec, false, tuning...);
+  return staged<Algorithm<float>>(spec, false, tuning...);
 }
 
 // Walks output pixels in memory order.

@@ -44,15 +44,21 @@ struct BFloat16 {
 template <class Stored>
 using Arithmetic = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
 
-// Calls body(Stored{}) with the type that `dtype` names.
-template <class Body>
-auto with_stored_type(Dtype dtype, const Body& body) {
-  switch (dtype) {
-    case Dtype::float64: return body(double{});
-    case Dtype::float16: return body(Float16{});
-    case Dtype::bfloat16: return body(BFloat16{});
-    default: return body(float{});
+// R<Stored>, for the spec's dtype, which is one of those that are summed in float32.
+template <template <class> class R, class P, class... Others>
+std::unique_ptr<Runner> runner_in_float32(const Spec<P>& spec, const Others&... others) {
+  switch (spec.dtype) {
+    case Dtype::float32: return std::make_unique<R<float>>(spec, others...);
+    case Dtype::float16: return std::make_unique<R<Float16>>(spec, others...);
+    case Dtype::bfloat16: return std::make_unique<R<BFloat16>>(spec, others...);
+    default: throw std::invalid_argument("the algorithm does not take that dtype");
   }
+}
+
+template <template <class> class R, class P>
+std::unique_ptr<Runner> runner_in_any_type(const Spec<P>& spec) {
+  if (spec.dtype == Dtype::float64) return std::make_unique<R<double>>(spec);
+  return runner_in_float32<R>(spec);
 }
 
 template <class To, class From>

@@ -6,8 +6,15 @@
 
 namespace kp::KP_ISA {
 
-// tuning: {pixels in a block, 1 to split threads by output channels}
-//
+struct LoweredTuning {
+  Index block;  // Pixels.
+  enum { by_pixels, by_channels } split;
+
+  std::string name() const { return "b" + std::to_string(block) + (split == by_channels ? ".channels" : ".pixels"); }
+};
+
+constexpr Index kLoweredSlice = 512;  // Of the depth. Each slice's sum starts from zero.
+
 // Lowering provides:
 //   kChannelsLast      the layout of input and result
 //   segments, length   a row is `segments` runs of `length` values
@@ -16,13 +23,11 @@ namespace kp::KP_ISA {
 //   tap_order(r, s)    the position of a filter tap along a row, in units of a group's channels
 //   lower(x, pixels, table, pitch, room)   fills table[segment * pitch + pixel - pixels.begin]
 template <class T, class Lowering>
-class Lowered final : public Conv<T> {
-  static constexpr Index kKC = 512;
-
+class Lowered final : public ConvAlgorithm<T> {
  public:
   static constexpr bool kChannelsLast = Lowering::kChannelsLast;
 
-  explicit Lowered(const ConvSetup<T>& setup)
+  Lowered(const ConvSetup<T>& setup, LoweredTuning tuning)
       : setup_(setup),
         lowering_(setup),
         filters_(setup, setup.taps(),
@@ -32,15 +37,15 @@ class Lowered final : public Conv<T> {
                        copy(panel + (lowering_.tap_order(r, s) * setup.group_c() + c) * pitch, taps,
                             pitch);
                  }),
-        block_(std::min<Index>(setup.tuning.at(0), round_up(setup.n * setup.pixels(), kMR))),
+        block_(std::min<Index>(tuning.block, round_up(setup.n * setup.pixels(), kMR))),
         grid_(Grid::over(ceil_div(setup.n * setup.pixels(), kMR), filters_.count(), setup.threads,
-                         setup.tuning.at(1))),
+                         tuning.split == tuning.by_channels)),
         table_(layout_.add<const T*>(lowering_.segments * block_)),
         room_(layout_.add<T>(lowering_.room(block_))),
         turned_(layout_.add<T>(kChannelsLast ? 0 : block_ * kNR<T>)) {
     const Index length = lowering_.length;
-    for (const Range segments : Blocks({0, lowering_.segments}, std::max<Index>(1, kKC / length)))
-      for (const Range part : Blocks({0, length}, kKC)) slices_.push_back({segments, part});
+    for (const Range segments : Blocks({0, lowering_.segments}, std::max<Index>(1, kLoweredSlice / length)))
+      for (const Range part : Blocks({0, length}, kLoweredSlice)) slices_.push_back({segments, part});
   }
 
   Index workspace() const override { return grid_.size() * layout_.bytes(); }
@@ -102,6 +107,36 @@ class Lowered final : public Conv<T> {
   Slot<const T*> table_;
   Slot<T> room_, turned_;
   std::vector<Slice> slices_;
+};
+
+// What the lowered kernels say alike of themselves.
+class LoweredKernel : public ConvKernel {
+ protected:
+  LoweredKernel(const char* family, const std::string& variant, LoweredTuning tuning)
+      : ConvKernel(family, variant + tuning.name(), kFloatingPoint), tuning(tuning) {
+    packing = family + ("." + variant);
+  }
+
+  double error_bound(const Conv2d& p) const override {
+    return sum_error(p.dtype, sliced_terms(p.depth(), kLoweredSlice));
+  }
+
+  double block(const Conv2d& p) const { return std::min(tuning.block, round_up(p.n * p.pixels(), kMR)); }
+  double table_bytes(const Conv2d& p, Index segments) const { return block(p) * segments * sizeof(void*); }
+
+  // `lowering` is the cost of finding or building one pixel's row, of which `share` is multiplied.
+  double lowered_cycles(const Conv2d& p, const Machine& machine, Index segments, double lowering,
+                        double share = 1) const {
+    const Index pixels = p.n * p.pixels();
+    const Index across = tuning.split == tuning.by_channels ? std::min(machine.threads, ceil_div(p.k, machine.nr)) : 1;
+    const Index down = machine.threads / across;
+    const double products = p.groups * machine.product_cycles(pixels, p.group_k(), std::rint(share * p.depth()) + 2 * segments);
+    const double weights = packed_weights(p, machine) * machine.itemsize;
+    const double passes = down * ceil_div(ceil_div(pixels, down), tuning.block);
+    return overlapped(products, machine.weight_cycles(weights, passes, weights / across)) + lowering * across * pixels;
+  }
+
+  const LoweredTuning tuning;
 };
 
 }  // namespace kp::KP_ISA

@@ -5,7 +5,11 @@
 namespace kp::KP_ISA {
 namespace {
 
-constexpr Index kStagedBytes = 1 << 20;  // Products are staged together up to this size.
+// Matrices as they are stored: `step` elements between rows, `batch_step` between matrices.
+struct Stack {
+  const void* data;
+  Index step, batch_step;
+};
 
 // The shape in which an operand is stored.
 struct Extent {
@@ -15,10 +19,14 @@ struct Extent {
   Extent(Index down, Index across, bool transposed)
       : rows(transposed ? across : down), columns(transposed ? down : across), transposed(transposed) {}
   Index size() const { return rows * columns; }
+
+  Stack of(const Tensor& tensor) const {
+    return {tensor.data, rows > 1 ? tensor.strides[transposed ? 2 : 1] : columns, tensor.strides[0]};
+  }
 };
 
 template <class Stored>
-class Staged final : public MatmulOp {
+class Staged final : public Runner {
   using T = Arithmetic<Stored>;
   static constexpr bool kWiden = !std::is_same_v<Stored, T>;
 
@@ -27,41 +35,44 @@ class Staged final : public MatmulOp {
       : g(spec),
         a_shape_(g.m, g.k, g.trans_a),
         b_shape_(g.k, g.n, g.trans_b),
-        biases_(widened<Stored>(g.bias, g.n)),
+        biases_(widened<Stored>(g.bias.data, g.n)),
         has_constant_(g.weight.data),
         batch_(g.batch) {
+    const Stack weight = b_shape_.of(g.weight);
     // Different constants must keep their places in the batch, so then it is staged whole.
-    if (kWiden && !(has_constant_ && g.weight.batch_step)) {
+    if (kWiden && !(has_constant_ && weight.batch_step)) {
       const Index bytes = (a_shape_.size() + b_shape_.size() + g.m * g.n) * sizeof(T);
-      batch_ = std::clamp<Index>(kStagedBytes / bytes, 1, g.batch);
+      batch_ = std::clamp<Index>(kStagedProductBytes / bytes, 1, g.batch);
     }
     a_ = layout_.add<T>(kWiden * batch_ * a_shape_.size());
     b_ = layout_.add<T>((kWiden && !has_constant_) * batch_ * b_shape_.size());
     c_ = layout_.add<T>(kWiden * batch_ * g.m * g.n);
 
-    const Index constant_size = (g.weight.batch_step ? g.batch : 1) * b_shape_.size();
+    const Index constant_size = (weight.batch_step ? g.batch : 1) * b_shape_.size();
     Buffer<T> wide;
     if (has_constant_ && !factory.packs_constant) {
-      const auto fill = [&](T* to) { copied(to, g.weight, {0, g.batch}, b_shape_); };
-      constant_ = dense(g.weights->template get<T>(constant_size, fill), g.weight, b_shape_);
+      const auto fill = [&](T* to) { copied(to, weight, {0, g.batch}, b_shape_); };
+      constant_ = dense(g.weights->template get<T>(constant_size, fill), weight, b_shape_);
     } else if (has_constant_ && kWiden) {
       wide = allocate<T>(constant_size);
-      constant_ = copied(wide.get(), g.weight, {0, g.batch}, b_shape_);
+      constant_ = copied(wide.get(), weight, {0, g.batch}, b_shape_);
     } else if (has_constant_) {
-      constant_ = viewed(g.weight, b_shape_);
+      constant_ = viewed(weight, b_shape_);
     }
     MatmulSetup<T> setup{spec, constant_, biases_.get()};
     setup.batch = batch_;
     const double flops = 2.0 * g.m * g.n * g.k, elements = a_shape_.size() + b_shape_.size() + g.m * g.n;
     setup.threads = threads_for(batch_ * std::max(flops, 8 * elements), g.threads);
-    inner_ = factory.make(setup);
+    inner_.reset(factory.make(setup));
     inner_scratch_ = layout_.add<std::byte>(inner_->workspace());
     if (factory.packs_constant) constant_ = {};
   }
 
   Index workspace() const override { return layout_.bytes(); }
 
-  void run(Stack a, Stack b, void* c, std::byte* scratch) const override {
+  void run(const Tensor* inputs, const Tensor* outputs, std::byte* scratch) const override {
+    const Stack a = a_shape_.of(inputs[0]), b = b_shape_.of(inputs[1]);
+    void* const c = outputs[0].data;
     if constexpr (!kWiden) {
       inner_->run(g.batch, viewed(a, a_shape_), has_constant_ ? constant_ : viewed(b, b_shape_),
                   static_cast<T*>(c), scratch);
@@ -115,18 +126,17 @@ class Staged final : public MatmulOp {
   Layout layout_;
   Slot<T> a_, b_, c_;
   Slot<std::byte> inner_scratch_;
-  std::unique_ptr<Matmul<T>> inner_;
+  std::unique_ptr<MatmulAlgorithm<T>> inner_;
 };
 
 }  // namespace
 
-std::unique_ptr<MatmulOp> stage(const MatmulSpec& spec, const MatmulFactory<float>& single,
-                                const MatmulFactory<double>& twice) {
-  return with_stored_type(spec.dtype, [&](auto stored) -> std::unique_ptr<MatmulOp> {
-    using Stored = decltype(stored);
-    if constexpr (std::is_same_v<Stored, double>) return std::make_unique<Staged<double>>(spec, twice);
-    else return std::make_unique<Staged<Stored>>(spec, single);
-  });
+std::unique_ptr<Runner> stage(const MatmulSpec& spec, const MatmulFactory<float>& factory) {
+  return runner_in_float32<Staged>(spec, factory);
+}
+
+std::unique_ptr<Runner> stage(const MatmulSpec& spec, const MatmulFactory<double>& factory) {
+  return std::make_unique<Staged<double>>(spec, factory);
 }
 
 }  // namespace kp::KP_ISA

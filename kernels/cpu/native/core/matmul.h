@@ -1,8 +1,11 @@
 // A matmul algorithm computes in float32 or float64. Staging adapts it to the half types.
 #pragma once
 
+#include <functional>
+
 #include "core/microkernel.h"
 #include "core/pack.h"
+#include "kernels/cpu/native/matmul_kernel.h"
 
 namespace kp::KP_ISA {
 
@@ -23,6 +26,9 @@ template <class T>
 struct MatmulSetup : MatmulSpec {
   Matrices<T> constant;  // Valid during construction, for an algorithm that packs constants.
   const T* biases;       // Null, or valid for the algorithm's life.
+
+  MatmulSetup(const MatmulSpec& spec, Matrices<T> constant, const T* biases)
+      : MatmulSpec(spec), constant(constant), biases(biases) {}
 
   Output<T> output(T* c, Index index) const {
     return {c + index * m * n, n, biases, nullptr, activation};
@@ -50,12 +56,12 @@ struct MatmulSetup : MatmulSpec {
 };
 
 template <class T>
-struct Matmul {
+struct MatmulAlgorithm {
   // An algorithm that declares this true keeps its own form of a constant b, and ignores the b of
   // `run`. The others are handed a plain copy.
   static constexpr bool kPacksConstant = false;
 
-  virtual ~Matmul() = default;
+  virtual ~MatmulAlgorithm() = default;
   virtual Index workspace() const = 0;
   virtual void run(Index batch, Matrices<T> a, Matrices<T> b, T* c, std::byte* scratch) const = 0;
 };
@@ -63,23 +69,40 @@ struct Matmul {
 template <class T>
 struct MatmulFactory {
   bool packs_constant;
-  std::unique_ptr<Matmul<T>> (*make)(const MatmulSetup<T>&);
+  std::function<MatmulAlgorithm<T>*(const MatmulSetup<T>&)> make;
 };
 
-std::unique_ptr<MatmulOp> stage(const MatmulSpec& spec, const MatmulFactory<float>& single,
-                                const MatmulFactory<double>& twice);
+std::unique_ptr<Runner> stage(const MatmulSpec& spec, const MatmulFactory<float>& factory);
+std::unique_ptr<Runner> stage(const MatmulSpec& spec, const MatmulFactory<double>& factory);
 
-template <template <class> class Algorithm, class T>
-MatmulFactory<T> factory_of() {
-  return {Algorithm<T>::kPacksConstant,
-          [](const MatmulSetup<T>& setup) -> std::unique_ptr<Matmul<T>> {
-            return std::make_unique<Algorithm<T>>(setup);
-          }};
+// The algorithm is constructed from a MatmulSetup and `tuning`.
+template <class Algorithm, class T = float, class... Tuning>
+std::unique_ptr<Runner> staged(const MatmulSpec& spec, const Tuning&... tuning) {
+  const auto make = [&](const MatmulSetup<T>& setup) { return new Algorithm(setup, tuning...); };
+  return stage(spec, MatmulFactory<T>{Algorithm::kPacksConstant, make});
 }
 
-template <template <class> class Algorithm>
-std::unique_ptr<MatmulOp> staged_matmul(const MatmulSpec& spec) {
-  return stage(spec, factory_of<Algorithm, float>(), factory_of<Algorithm, double>());
+template <template <class> class Algorithm, class... Tuning>
+std::unique_ptr<Runner> staged_in_any_type(const MatmulSpec& spec, const Tuning&... tuning) {
+  if (spec.dtype == Dtype::float64) return staged<Algorithm<double>, double>(spec, tuning...);
+  return staged<Algorithm<float>>(spec, tuning...);
 }
+
+// A packed product takes so many rows of A at a time, and a slice of the depth that makes a row so
+// many bytes long. Each slice's sum starts from zero.
+constexpr Index kMC = 24 * kMR, kSliceBytes = 2048;
+template <class T>
+constexpr Index kKC = kSliceBytes / sizeof(T);
+
+// A skinny product has at most so many rows or columns. It sums slices of this depth, in at least
+// four interleaved runs each, so that its error is no more than a packed product's.
+constexpr Index kSkinnyMost = 32;
+template <class T>
+constexpr Index kSkinnySlice = 4 * kKC<T> / (sizeof(T) / 4);
+
+inline double packed_terms(const Matmul& p) {
+  return sliced_terms(p.k, kSliceBytes / traits(traits(p.dtype).accumulator).bytes);
+}
+inline double packed_product_error(const Matmul& p) { return sum_error(p.dtype, packed_terms(p)); }
 
 }  // namespace kp::KP_ISA

@@ -10,8 +10,7 @@
 
 namespace kp::KP_ISA {
 
-constexpr int kMR = 6;
-constexpr int kNV = kRegisters / 8;
+constexpr int kNV = tile_vectors(kRegisters);
 template <class T>
 constexpr int kNR = kNV * kLanes<T>;
 

@@ -8,13 +8,13 @@ namespace kp::KP_ISA {
 
 template <class T>
 class Prepacked {
-  static constexpr Index kKC = 2048 / sizeof(T), kBlockBytes = 384 << 10;
+  static constexpr Index kBlockBytes = 384 << 10;
 
  public:
   explicit Prepacked(const MatmulSetup<T>& setup)
       : g(setup), panels_({0, g.n}, kNR<T>, kLanes<T>), pitch_(odd_pitch<T>(g.k)) {
     // A block of A stays in L2 while the panels pass by, each fetched during the one before.
-    const Index most = std::clamp<Index>(kBlockBytes / (g.k * sizeof(T)) / kMR, 8, 24) * kMR;
+    const Index most = std::clamp<Index>(kBlockBytes / (g.k * sizeof(T)) / kMR, 8, kMC / kMR) * kMR;
     grid_ = Grid::over(g.batch * ceil_div(g.m, kMR), panels_.count(), g.threads, g.n > g.batch * g.m);
     blocks_ = ceil_div(g.m, most);
     if (g.batch < 4 * grid_.down) blocks_ = std::min(round_up(blocks_, grid_.down), ceil_div(g.m, kMR));
@@ -37,7 +37,7 @@ class Prepacked {
 
   void run(Index batch, const Matrices<T>& a, const T* packed, Index packed_step, T* c,
            std::byte* scratch) const {
-    const Blocks slices({0, g.k}, kKC);
+    const Blocks slices({0, g.k}, kKC<T>);
     balanced(grid_, {batch * blocks_, 1, 1, 1}, panels_.count(), [&](int thread, Cell cell) {
       const Index i = cell.rows.begin / blocks_;
       const Range rows = share({0, g.m}, blocks_, cell.rows.begin % blocks_, kMR), columns = panels_[cell.panel];

@@ -11,7 +11,8 @@
 #include <immintrin.h>
 #endif
 
-#include "runtime.h"
+#include "kernels/cpu/native/catalog.h"
+#include "kernels/cpu/native/threads.h"
 
 #define KP_INLINE inline __attribute__((always_inline))
 #define KP_LAMBDA __attribute__((always_inline))
@@ -19,20 +20,16 @@
 
 namespace kp::KP_ISA {
 
-// kernels/cpu/machine.py holds the same table, to size workspaces without the hardware.
 #if defined(__AVX512F__)
-constexpr char kIsa[] = "avx512";
-constexpr int kVectorBytes = 64, kRegisters = 32;
+constexpr InstructionSet kIsa = instruction_set("avx512");
 #elif defined(__AVX2__)
-constexpr char kIsa[] = "avx2";
-constexpr int kVectorBytes = 32, kRegisters = 16;
+constexpr InstructionSet kIsa = instruction_set("avx2");
 #elif defined(__aarch64__)
-constexpr char kIsa[] = "neon";
-constexpr int kVectorBytes = 16, kRegisters = 32;
+constexpr InstructionSet kIsa = instruction_set("neon");
 #else
-constexpr char kIsa[] = "sse2";
-constexpr int kVectorBytes = 16, kRegisters = 16;
+constexpr InstructionSet kIsa = instruction_set("sse2");
 #endif
+constexpr int kVectorBytes = kIsa.vector_bytes, kRegisters = kIsa.registers;
 
 template <class T>
 struct VectorOf {
@@ -43,9 +40,6 @@ template <class T>
 using Vec = typename VectorOf<T>::type;
 template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
-
-constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
-constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
 template <class To, class From>
 KP_INLINE To bit_cast(const From& from) {

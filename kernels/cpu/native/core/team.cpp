@@ -5,9 +5,7 @@
 namespace kp::KP_ISA {
 namespace {
 
-template <class T>
-constexpr Index kKC = 2048 / sizeof(T);
-constexpr Index kMC = 24 * kMR, kNC = 4096;
+constexpr Index kNC = 4096;
 
 template <class T>
 KP_INLINE void scatter(Tile<T, kMR, kNV>& tile, const Targets<T>& c, Index at, Index rows,
@@ -135,6 +133,40 @@ void Team<T>::run_fringes(Index m, Index n, Index k, Index done_m, Index done_n,
     run(done_m, n - done_n, k, a, b.at(0, done_n), Targets<T>::one(c + done_n, step), scratch);
   if (done_m < m)
     run(m - done_m, n, k, a.at(done_m, 0), b, Targets<T>::one(c + done_m * step, step), scratch);
+}
+
+TeamKernel::TeamKernel(const char* family, const std::string& variant, Recursion recursion)
+    : MatmulKernel(family, variant), recursion(recursion) {
+  exact = !recursion.levels;
+}
+
+Reason TeamKernel::refuses(const Matmul& p, const Machine&) const {
+  if (!recursion.levels || std::min({p.m, p.n, p.k}) >> recursion.levels) return {};
+  return {"it needs m, n and k of at least %g", double(1 << recursion.levels)};
+}
+
+double TeamKernel::error_bound(const Matmul& p) const {
+  // Sums of equal terms cancel little between the levels, so their error grows less.
+  const double terms = packed_terms(p), levels = recursion.levels;
+  return std::max(varied_sum_error(p.dtype, terms, std::pow(recursion.amplification, levels)),
+                  equal_sum_error(p.dtype, terms * std::pow(1.35, levels)));
+}
+
+double TeamKernel::scratch(const Matmul& p, const Machine& machine) const {
+  const Index kc = std::min(p.k, kSliceBytes / machine.itemsize);
+  return machine.threads * round_up(std::min(p.m, kMC), kMR) * machine.block_bytes(kc) +
+         machine.block_bytes(kc * round_up(std::min(p.n, kNC), machine.nr));
+}
+
+double TeamKernel::cycles(const Matmul& p, const Machine& machine) const {
+  const int levels = recursion.levels;
+  const Index m = p.m >> levels, n = p.n >> levels, k = p.k >> levels;
+  const double slices = ceil_div(k * machine.itemsize, kSliceBytes);
+  const double products = machine.product_cycles(round_up(m, kMR), round_up(n, machine.nr), k, slices);
+  const double moved = (m * k + 2 * k * n + m * n) * machine.itemsize * std::pow(recursion.traffic, levels);
+  // Small products are ruled out by far more than their time: they are not worth profiling.
+  const double meetings = slices * machine.threads * 2e4 * std::pow(4, levels);
+  return p.batch * std::pow(7, levels) * (products + machine.stream_cycles(moved, p.bytes) + meetings);
 }
 
 template class Team<float>;

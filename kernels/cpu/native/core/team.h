@@ -53,4 +53,24 @@ class Team {
 extern template class Team<float>;
 extern template class Team<double>;
 
+// What the kernels that are built on a Team say alike of themselves.
+class TeamKernel : public MatmulKernel {
+ public:
+  struct Recursion {
+    int levels;
+    double amplification;  // How much each level magnifies the rounding errors.
+    double traffic;        // How many times each level multiplies the memory traffic of a product.
+  };
+
+ protected:
+  TeamKernel(const char* family, const std::string& variant, Recursion recursion);
+
+  Reason refuses(const Matmul&, const Machine&) const override;
+  double error_bound(const Matmul&) const override;
+  double scratch(const Matmul&, const Machine&) const override;
+  double cycles(const Matmul&, const Machine&) const override;
+
+  const Recursion recursion;
+};
+
 }  // namespace kp::KP_ISA

@@ -1,4 +1,4 @@
-// Winograd's tiles: where they lie, and their transforms, vectorised across channels.
+// Winograd's tiles: where they lie, and what the kernels that use them say alike of themselves.
 #pragma once
 
 #include "core/conv.h"
@@ -23,6 +23,10 @@ struct TileAxis {
 
 // The transforms of one tile shape. `step` separates a tile's positions in transformed memory.
 struct TileTransforms {
+  struct Axis {
+    Index outputs, taps, stride;
+  } down, across;
+  double amplification;  // Of the products' rounding errors, over a direct sum's.
   Index products;
   Index weights;               // Distinct transformed filter taps.
   std::vector<int> weight_of;  // By product.
@@ -36,9 +40,6 @@ struct TileTransforms {
   void (*output)(const ConvSetup<float>& g, const float* from, Index step, Index width,
                  const Output<float>& corner, Index rows, Index columns);
 };
-
-// Throws if there are none for that tile and the spec's filter and stride.
-TileTransforms tile_transforms(const ConvSpec& spec, int outputs_h, int outputs_w);
 
 // Runs of memory, handed out in so many pieces.
 class Runs {
@@ -65,21 +66,15 @@ class Runs {
 
 class Tiling {
  public:
-  Tiling(const ConvSetup<float>& setup, int outputs_h, int outputs_w)
-      : transforms(tile_transforms(setup, outputs_h, outputs_w)),
+  Tiling(const ConvSetup<float>& setup, const TileTransforms& tile)
+      : transforms(tile),
         g(setup),
         window_(g.max_pool ? 2 : 1),
-        down_{outputs_h, g.dilation_h, g.out_h / window_ * window_},
-        across_{outputs_w, g.dilation_w, g.out_w / window_ * window_},
+        down_{tile.down.outputs, g.dilation_h, g.out_h / window_ * window_},
+        across_{tile.across.outputs, g.dilation_w, g.out_w / window_ * window_},
         rows_(down_.count()),
         columns_(across_.count()),
         zeros_(g.c) {}
-
-  // Pooling is fused where each window lies within one tile.
-  static bool pools(const ConvSpec& spec, int outputs_h, int outputs_w) {
-    return outputs_h % 2 == 0 && outputs_w % 2 == 0 && spec.dilation_h * spec.dilation_w == 1 &&
-           !is_curved(spec.activation);
-  }
 
   Index per_image() const { return rows_ * columns_; }
 
@@ -138,6 +133,63 @@ class Tiling {
   TileAxis down_, across_;
   Index rows_, columns_;
   std::vector<float> zeros_;  // The pixel that padding reads.
+};
+
+class TiledKernel : public ConvKernel {
+ protected:
+  TiledKernel(const TileTransforms& tile, const std::string& variant)
+      : ConvKernel("winograd", name_of(tile) + "." + variant, kSummedInFloat32), tile(tile) {
+    exact = false;
+  }
+
+  // Such as f4, f4s2, f2k5x5 or f1x6k1x3.
+  static std::string name_of(const TileTransforms& tile) {
+    const auto both = [](Index down, Index across) { return std::to_string(down) + "x" + std::to_string(across); };
+    const auto &down = tile.down, &across = tile.across;
+    return "f" + (down.outputs == across.outputs ? std::to_string(down.outputs) : both(down.outputs, across.outputs)) +
+           (down.taps == 3 && across.taps == 3 ? "" : "k" + both(down.taps, across.taps)) + (down.stride == 2 ? "s2" : "");
+  }
+
+  Reason refuses(const Conv2d& p, const Machine&) const override {
+    if (p.r != tile.down.taps || p.s != tile.across.taps)
+      return {"it needs a %gx%g filter", double(tile.down.taps), double(tile.across.taps)};
+    if (p.stride_h != tile.down.stride || p.stride_w != tile.across.stride) return {"it needs stride %g", double(tile.down.stride)};
+    if (p.stride_h > 1 && (p.dilation_h > 1 || p.dilation_w > 1)) return "it cannot combine stride with dilation";
+    return {};
+  }
+
+  // A tile's error does not shrink where padding leaves a sum with few of its terms.
+  double amplification(const Conv2d& p) const {
+    const auto thinning = [](Index taps, Index size, Index dilation) {
+      return double(taps) / std::clamp<Index>(size / dilation, 1, taps);
+    };
+    return tile.amplification * std::sqrt(thinning(p.r, p.h, p.dilation_h) * thinning(p.s, p.w, p.dilation_w));
+  }
+
+  // For channels that are summed in slices. Where they are all equal, the output transform hardly
+  // cancels, so it magnifies their error far less than that of varied data.
+  double tiled_error(const Conv2d& p, double slice_depth) const {
+    const double terms = sliced_terms(p.group_c(), slice_depth);
+    return std::max(varied_sum_error(p.dtype, terms, amplification(p)), equal_sum_error(p.dtype, 2 * terms));
+  }
+
+  bool pools(const Conv2d&) const override { return tile.down.outputs % 2 == 0 && tile.across.outputs % 2 == 0; }
+
+  // Pooling is fused where each window lies within one tile.
+  bool fuses_pooling(const ConvSpec& spec) const {
+    return pools(spec) && spec.dilation_h * spec.dilation_w == 1 && !is_curved(spec.activation);
+  }
+
+  Index tiles(const Conv2d& p) const {
+    return p.n * TileAxis{tile.down.outputs, p.dilation_h, p.out_h}.count() *
+           TileAxis{tile.across.outputs, p.dilation_w, p.out_w}.count();
+  }
+
+  double transform_cycles(const Conv2d& p, const Machine& machine, Index channels) const {
+    return 3.5 * tile.products * tiles(p) * machine.vectors(channels);
+  }
+
+  const TileTransforms tile;
 };
 
 }  // namespace kp::KP_ISA

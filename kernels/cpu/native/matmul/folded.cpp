@@ -64,9 +64,25 @@ class Folded final : public Batched<T> {
   Picks column_of_ = {}, first_of_row_ = {};
 };
 
+class FoldedKernel final : public BatchedKernel {
+ public:
+  FoldedKernel() : BatchedKernel("folded") {}
+
+ private:
+  Reason refuses(const Matmul& p, const Machine& machine) const override {
+    if (std::max(p.n, p.k) <= machine.lanes / 2 && p.m <= 256) return {};
+    return {"it needs n and k of at most %g, and m of at most 256", machine.lanes / 2.0};
+  }
+  double room(const Matmul& p, const Machine&) const override { return (p.m + p.n) * p.k; }
+  double cycles(const Matmul& p, const Machine& machine) const override {
+    const double vectors = ceil_div(p.m, machine.lanes / std::clamp<Index>(std::max(p.n, p.k), 1, machine.lanes));
+    return p.batch * ((vectors + 1) * (p.k + 2) + transposing_cycles(p, machine));
+  }
+  std::unique_ptr<Runner> make(const MatmulSpec& spec) const override { return staged_in_any_type<Folded>(spec); }
+};
+
 }  // namespace
 
-// n and k are at most half a vector.
-std::unique_ptr<MatmulOp> make_folded(const MatmulSpec& spec) { return staged_matmul<Folded>(spec); }
+void add_folded(Catalog& catalog) { catalog.add<FoldedKernel>(); }
 
 }  // namespace kp::KP_ISA

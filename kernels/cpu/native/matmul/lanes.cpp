@@ -51,8 +51,25 @@ class Lanes final : public Batched<T> {
   }
 };
 
+class LanesKernel final : public BatchedKernel {
+ public:
+  LanesKernel() : BatchedKernel("lanes") {}
+
+ private:
+  Reason refuses(const Matmul& p, const Machine&) const override {
+    return p.largest_matrix() > 144 ? "it needs matrices of at most 144 elements" : Reason();
+  }
+  double room(const Matmul& p, const Machine& machine) const override { return 3 * p.largest_matrix() * machine.lanes; }
+  double cycles(const Matmul& p, const Machine& machine) const override {
+    double each = 0.8 * p.m * (p.n + 1) * p.k;
+    for (const Index size : {p.m * p.k, p.k * p.n, p.m * p.n}) each += machine.transpose_cycles(size, 1);
+    return machine.vectors(p.batch) * each;
+  }
+  std::unique_ptr<Runner> make(const MatmulSpec& spec) const override { return staged_in_any_type<Lanes>(spec); }
+};
+
 }  // namespace
 
-std::unique_ptr<MatmulOp> make_lanes(const MatmulSpec& spec) { return staged_matmul<Lanes>(spec); }
+void add_lanes(Catalog& catalog) { catalog.add<LanesKernel>(); }
 
 }  // namespace kp::KP_ISA

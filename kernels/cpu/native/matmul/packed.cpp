@@ -6,15 +6,15 @@
 namespace kp::KP_ISA {
 namespace {
 
-// tuning: {1 to give each thread matrices of its own}
 template <class T>
-class Packed final : public Matmul<T> {
+class Packed final : public MatmulAlgorithm<T> {
  public:
   static constexpr bool kPacksConstant = true;
 
-  explicit Packed(const MatmulSetup<T>& setup)
+  // With `by_matrix`, each thread gets matrices of its own.
+  Packed(const MatmulSetup<T>& setup, bool by_matrix)
       : g(setup),
-        by_matrix_(g.tuning.at(0)),
+        by_matrix_(by_matrix),
         grid_(by_matrix_ ? Grid{1, 1} : grid_for_product<T>(g.m, g.n, g.threads)),
         blocked_(grid_.rows(g.m, 0).size(), grid_.columns(g.n, 0, kNR<T>).size(), g.k),
         prepacked_(g) {
@@ -58,8 +58,34 @@ class Packed final : public Matmul<T> {
   const T* constant_ = nullptr;
 };
 
+class PackedKernel final : public MatmulKernel {
+ public:
+  explicit PackedKernel(bool by_matrix) : MatmulKernel(by_matrix ? "batched" : "gemm", "packed"), by_matrix_(by_matrix) {
+    packing = "packed";
+  }
+
+ private:
+  double error_bound(const Matmul& p) const override { return packed_product_error(p); }
+  Index tasks(const Matmul& p, const Machine&) const override { return by_matrix_ ? p.batch : 0; }
+  double scratch(const Matmul& p, const Machine& machine) const override {
+    const double turned = p.trans_a * std::min(p.m, kMC) * machine.block_bytes(p.k);
+    if (p.constant_b) return machine.threads * turned;
+    if (p.batch == 1) return machine.threads * blocked_scratch(p, machine);
+    return machine.threads * std::max(blocked_scratch(p, machine), turned) + machine.block_bytes(p.k * machine.padded(p.n));
+  }
+  double cycles(const Matmul& p, const Machine& machine) const override {
+    return blocked_cycles(p, machine) + (by_matrix_ ? 0 : 200.0 * p.batch * machine.threads);
+  }
+  std::unique_ptr<Runner> make(const MatmulSpec& spec) const override { return staged_in_any_type<Packed>(spec, by_matrix_); }
+
+  bool by_matrix_;
+};
+
 }  // namespace
 
-std::unique_ptr<MatmulOp> make_packed(const MatmulSpec& spec) { return staged_matmul<Packed>(spec); }
+void add_packed(Catalog& catalog) {
+  catalog.add<PackedKernel>(false);
+  catalog.add<PackedKernel>(true);
+}
 
 }  // namespace kp::KP_ISA

@@ -5,7 +5,7 @@
 namespace kp::KP_ISA {
 namespace {
 
-constexpr int kMostDepth = kRegisters * 3 / 4;
+constexpr int most_depth(int registers) { return registers * 3 / 4; }
 
 // Several rows at once cover the latency of their sums.
 template <int Rows, int K, class T>
@@ -57,7 +57,7 @@ class Resident final : public Batched<T> {
  public:
   explicit Resident(const MatmulSetup<T>& s)
       : Batched<T>(s, s.trans_a * s.m * s.k + s.trans_b * s.k * s.n) {
-    with_constant<kMostDepth>(g.k, [&](auto k) { all_ = multiply_all<decltype(k)::value, T>; });
+    with_constant<most_depth(kRegisters)>(g.k, [&](auto k) { all_ = multiply_all<decltype(k)::value, T>; });
   }
 
  private:
@@ -72,10 +72,24 @@ class Resident final : public Batched<T> {
   void (*all_)(Index, Index, Index, Matrices<T>, Matrices<T>, T*);
 };
 
+class ResidentKernel final : public BatchedKernel {
+ public:
+  ResidentKernel() : BatchedKernel("resident") {}
+
+ private:
+  Reason refuses(const Matmul& p, const Machine& machine) const override {
+    if (p.k <= most_depth(machine.registers) && std::max(p.m, p.n) <= 256) return {};
+    return {"it needs k of at most %g, and m and n of at most 256", double(most_depth(machine.registers))};
+  }
+  double room(const Matmul& p, const Machine&) const override { return (p.trans_a * p.m + p.trans_b * p.n) * p.k; }
+  double cycles(const Matmul& p, const Machine& machine) const override {
+    return p.batch * (machine.vectors(p.n) * (0.6 * (p.m + 1) * (p.k + 1) + 4) + transposing_cycles(p, machine));
+  }
+  std::unique_ptr<Runner> make(const MatmulSpec& spec) const override { return staged_in_any_type<Resident>(spec); }
+};
+
 }  // namespace
 
-std::unique_ptr<MatmulOp> make_resident(const MatmulSpec& spec) {
-  return staged_matmul<Resident>(spec);
-}
+void add_resident(Catalog& catalog) { catalog.add<ResidentKernel>(); }
 
 }  // namespace kp::KP_ISA

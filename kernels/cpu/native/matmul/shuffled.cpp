@@ -5,11 +5,13 @@
 namespace kp::KP_ISA {
 namespace {
 
+constexpr int kMostDepth = 4;
+
 template <class T>
 class Shuffled final : public Batched<T> {
   using Batched<T>::g;
   using Picks = decltype(Vec<T>{} < Vec<T>{});
-  static constexpr int L = kLanes<T>, kMostDepth = 4;
+  static constexpr int L = kLanes<T>;
 
  public:
   explicit Shuffled(const MatmulSetup<T>& setup) : Batched<T>(setup, 2 * L, L) {}
@@ -78,10 +80,25 @@ class Shuffled final : public Batched<T> {
   }
 };
 
+class ShuffledKernel final : public BatchedKernel {
+ public:
+  ShuffledKernel() : BatchedKernel("shuffled") {}
+
+ private:
+  Reason refuses(const Matmul& p, const Machine& machine) const override {
+    if (p.largest_matrix() <= machine.lanes && p.k <= kMostDepth) return {};
+    return {"it needs matrices of at most %g elements, and k of at most %g", double(machine.lanes), kMostDepth};
+  }
+  double room(const Matmul&, const Machine& machine) const override { return 2 * machine.lanes; }
+  double cycles(const Matmul& p, const Machine& machine) const override {
+    const Index together = machine.lanes / std::clamp<Index>(p.largest_matrix(), 1, machine.lanes);
+    return double(p.batch) / together * (2 + 1.5 * p.k);
+  }
+  std::unique_ptr<Runner> make(const MatmulSpec& spec) const override { return staged_in_any_type<Shuffled>(spec); }
+};
+
 }  // namespace
 
-std::unique_ptr<MatmulOp> make_shuffled(const MatmulSpec& spec) {
-  return staged_matmul<Shuffled>(spec);
-}
+void add_shuffled(Catalog& catalog) { catalog.add<ShuffledKernel>(); }
 
 }  // namespace kp::KP_ISA

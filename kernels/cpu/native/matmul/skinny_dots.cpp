@@ -5,6 +5,8 @@
 namespace kp::KP_ISA {
 namespace {
 
+constexpr Index kGrain = 8;  // Threads divide the many lines in multiples of this.
+
 // Rows of A, or columns of B.
 template <class T>
 struct Lines {
@@ -14,17 +16,17 @@ struct Lines {
   KP_INLINE const T* operator[](Index i) const { return data + std::min(i, count - 1) * step; }
 };
 
-// The dot products of Few lines from `i` on with Many lines from `j` on.
+// The dot products of Few lines from `i` on with Many lines from `j` on, over a slice of the depth.
 template <int Few, int Many, class T>
-KP_INLINE void dots(const Lines<T>& few, Index i, const Lines<T>& many, Index j, Index depth,
+KP_INLINE void dots(const Lines<T>& few, Index i, const Lines<T>& many, Index j, Range depth,
                     T* c, Index few_step, Index many_step) {
   constexpr int L = kLanes<T>, kSums = round_up(Few * Many, L);
   Vec<T> sum[kSums] = {};
   const T *left[Few], *right[Many];
-  KP_UNROLL for (int f = 0; f < Few; ++f) left[f] = few[i + f];
-  KP_UNROLL for (int m = 0; m < Many; ++m) right[m] = many[j + m];
+  KP_UNROLL for (int f = 0; f < Few; ++f) left[f] = few[i + f] + depth.begin;
+  KP_UNROLL for (int m = 0; m < Many; ++m) right[m] = many[j + m] + depth.begin;
   const Index ahead = Many * many.step;
-  each_vector<T>(depth, [&](Index p, auto part) KP_LAMBDA {
+  each_vector<T>(depth.size(), [&](Index p, auto part) KP_LAMBDA {
     Vec<T> held[Few];
     KP_UNROLL for (int f = 0; f < Few; ++f) held[f] = part.load(left[f] + p);
     KP_UNROLL for (int m = 0; m < Many; ++m) {
@@ -37,13 +39,15 @@ KP_INLINE void dots(const Lines<T>& few, Index i, const Lines<T>& many, Index j,
   KP_UNROLL for (int s = 0; s < kSums; s += L) store(results + s, lane_sums<T>(sum + s));
   const Index rows = std::min<Index>(Few, few.count - i), columns = std::min<Index>(Many, many.count - j);
   for (Index f = 0; f < rows; ++f)
-    for (Index m = 0; m < columns; ++m)
-      c[(i + f) * few_step + (j + m) * many_step] = results[f * Many + m];
+    for (Index m = 0; m < columns; ++m) {
+      T& total = c[(i + f) * few_step + (j + m) * many_step];
+      total = depth.begin ? total + results[f * Many + m] : results[f * Many + m];
+    }
 }
 
 template <class T>
-class SkinnyDots final : public Matmul<T> {
-  static constexpr int kMostFew = kRegisters == 32 ? 4 : 3, kGrain = 8;
+class SkinnyDots final : public MatmulAlgorithm<T> {
+  static constexpr int kMostFew = kRegisters == 32 ? 4 : 3;
 
  public:
   explicit SkinnyDots(const MatmulSetup<T>& setup)
@@ -85,7 +89,8 @@ class SkinnyDots final : public Matmul<T> {
       constexpr int Few = decltype(constant)::value, Many = Few * 16 <= kRegisters ? 8 : 4;
       for (Index j = wanted.begin; j < wanted.end; j += Many)
         for (Index i = 0; i < few_; i += Few)
-          dots<Few, Many>(few, i, many, j, g.k, c, few_step, many_step);
+          for (Index p = 0; p < g.k; p += kSkinnySlice<T>)
+            dots<Few, Many>(few, i, many, j, {p, std::min(g.k, p + kSkinnySlice<T>)}, c, few_step, many_step);
     });
   }
 
@@ -94,10 +99,30 @@ class SkinnyDots final : public Matmul<T> {
   Index few_, many_, room_;
 };
 
+class SkinnyDotsKernel final : public MatmulKernel {
+ public:
+  SkinnyDotsKernel() : MatmulKernel("skinny", "dots") { packing = "plain"; }
+
+ private:
+  Reason refuses(const Matmul& p, const Machine&) const override {
+    if (std::min(p.m, p.n) > kSkinnyMost) return {"it needs m or n of at most %g", kSkinnyMost};
+    if (p.m <= p.n ? !p.trans_b : p.trans_a) return "it needs the larger operand to be contiguous along k";
+    return {};
+  }
+  double error_bound(const Matmul& p) const override { return packed_product_error(p); }
+  Index tasks(const Matmul& p, const Machine&) const override { return p.batch * ceil_div(std::max(p.m, p.n), kGrain); }
+  double scratch(const Matmul& p, const Machine& machine) const override {
+    return machine.threads * std::min(p.m, p.n) * machine.block_bytes(p.k);
+  }
+  double cycles(const Matmul& p, const Machine& machine) const override {
+    const double few = std::min(p.m, p.n), many = std::max(p.m, p.n), each = 0.65 * machine.vectors(p.k) + 4;
+    return p.batch * (std::max(few, 1.5) * std::max(many, 4.0) * each + 100);
+  }
+  std::unique_ptr<Runner> make(const MatmulSpec& spec) const override { return staged_in_any_type<SkinnyDots>(spec); }
+};
+
 }  // namespace
 
-std::unique_ptr<MatmulOp> make_skinny_dots(const MatmulSpec& spec) {
-  return staged_matmul<SkinnyDots>(spec);
-}
+void add_skinny_dots(Catalog& catalog) { catalog.add<SkinnyDotsKernel>(); }
 
 }  // namespace kp::KP_ISA

@@ -4,12 +4,14 @@
 namespace kp::KP_ISA {
 namespace {
 
+constexpr Index kMostParts = 128;  // Adding up more would add to the error.
+
 template <class T>
-class SplitK final : public Matmul<T> {
+class SplitK final : public MatmulAlgorithm<T> {
  public:
   explicit SplitK(const MatmulSetup<T>& setup)
       : g(setup),
-        parts_(int(std::min<Index>(g.threads, g.k))),
+        parts_(int(std::min<Index>({g.threads, g.k, kMostParts}))),
         size_(odd_pitch<T>(g.m * g.n)),
         blocked_(g.m, g.n, ceil_div(g.k, parts_)),
         own_(layout_.add<std::byte>(parts_ * blocked_.workspace())),
@@ -51,8 +53,30 @@ class SplitK final : public Matmul<T> {
   Slot<T> partial_;
 };
 
+class SplitKKernel final : public MatmulKernel {
+ public:
+  SplitKKernel() : MatmulKernel("batched", "split_k") {}
+
+ private:
+  Reason refuses(const Matmul& p, const Machine&) const override {
+    if (p.k >= std::max(p.m, p.n) && !p.constant_b) return {};
+    return "it needs k to be the largest size, and b to be an operand";
+  }
+  double error_bound(const Matmul& p) const override {
+    return packed_product_error(p) + equal_sum_error(traits(p.dtype).accumulator, std::min(p.k, kMostParts));
+  }
+  double scratch(const Matmul& p, const Machine& machine) const override {
+    return machine.threads * (blocked_scratch(p, machine) + machine.block_bytes(p.m * p.n));
+  }
+  double cycles(const Matmul& p, const Machine& machine) const override {
+    const double adding = 4.0 * p.m * p.n / machine.lanes + 4000;
+    return blocked_cycles(p, machine) + adding * p.batch * machine.threads;
+  }
+  std::unique_ptr<Runner> make(const MatmulSpec& spec) const override { return staged_in_any_type<SplitK>(spec); }
+};
+
 }  // namespace
 
-std::unique_ptr<MatmulOp> make_split_k(const MatmulSpec& spec) { return staged_matmul<SplitK>(spec); }
+void add_split_k(Catalog& catalog) { catalog.add<SplitKKernel>(); }
 
 }  // namespace kp::KP_ISA

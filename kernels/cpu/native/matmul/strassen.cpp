@@ -42,13 +42,13 @@ std::vector<Product> products_of(int levels) {
   return all;
 }
 
-// tuning: {levels, from 0 to 2}. Every size is at least 2 to that power.
+// There are 0 to 2 levels, and every size is at least 2 to that power.
 template <class T>
-class Strassen final : public Matmul<T> {
+class Strassen final : public MatmulAlgorithm<T> {
  public:
-  explicit Strassen(const MatmulSetup<T>& setup)
+  Strassen(const MatmulSetup<T>& setup, int levels)
       : g(setup),
-        levels_(g.tuning.at(0)),
+        levels_(levels),
         products_(products_of(levels_)),
         team_(g.m, g.n, g.k, g.threads) {}
 
@@ -87,10 +87,24 @@ class Strassen final : public Matmul<T> {
   Team<T> team_;
 };
 
+class StrassenKernel final : public TeamKernel {
+ public:
+  StrassenKernel(const char* family, const char* variant, int levels) : TeamKernel(family, variant, {levels, 2.2, 12.0 / 7}) {
+    packing = "plain";
+  }
+
+ private:
+  std::unique_ptr<Runner> make(const MatmulSpec& spec) const override {
+    return staged_in_any_type<Strassen>(spec, recursion.levels);
+  }
+};
+
 }  // namespace
 
-std::unique_ptr<MatmulOp> make_strassen(const MatmulSpec& spec) {
-  return staged_matmul<Strassen>(spec);
+void add_strassen(Catalog& catalog) {
+  catalog.add<StrassenKernel>("gemm", "shared", 0);
+  catalog.add<StrassenKernel>("strassen", "fused.l1", 1);
+  catalog.add<StrassenKernel>("strassen", "fused.l2", 2);
 }
 
 }  // namespace kp::KP_ISA

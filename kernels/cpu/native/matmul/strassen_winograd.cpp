@@ -5,14 +5,14 @@
 namespace kp::KP_ISA {
 namespace {
 
-// tuning: {levels, 1 or 2}. Every size is at least 2 to that power.
+// There are 1 or 2 levels, and every size is at least 2 to that power.
 template <class T>
-class StrassenWinograd final : public Matmul<T> {
+class StrassenWinograd final : public MatmulAlgorithm<T> {
  public:
-  explicit StrassenWinograd(const MatmulSetup<T>& setup)
+  StrassenWinograd(const MatmulSetup<T>& setup, int levels)
       : g(setup), team_(g.m, g.n, g.k, g.threads) {
     layout_.add<std::byte>(team_.workspace());
-    for (int level = 1; level <= g.tuning.at(0); ++level) {
+    for (int level = 1; level <= levels; ++level) {
       const Index m = g.m >> level, n = g.n >> level, k = g.k >> level;
       temporaries_.push_back({layout_.add<T>(m * std::max(k, n)), layout_.add<T>(k * n)});
     }
@@ -95,10 +95,30 @@ class StrassenWinograd final : public Matmul<T> {
   std::vector<std::pair<Slot<T>, Slot<T>>> temporaries_;
 };
 
+class StrassenWinogradKernel final : public TeamKernel {
+ public:
+  explicit StrassenWinogradKernel(int levels) : TeamKernel("strassen", "winograd.l" + std::to_string(levels), {levels, 3.6, 2.5}) {
+    packing = "plain";
+  }
+
+ private:
+  double scratch(const Matmul& p, const Machine& machine) const override {
+    double total = TeamKernel::scratch(p, machine);
+    for (int level = 1; level <= recursion.levels; ++level) {
+      const Index m = p.m >> level, n = p.n >> level, k = p.k >> level;
+      total += machine.block_bytes(m * std::max(k, n)) + machine.block_bytes(k * n);
+    }
+    return total;
+  }
+  std::unique_ptr<Runner> make(const MatmulSpec& spec) const override {
+    return staged_in_any_type<StrassenWinograd>(spec, recursion.levels);
+  }
+};
+
 }  // namespace
 
-std::unique_ptr<MatmulOp> make_strassen_winograd(const MatmulSpec& spec) {
-  return staged_matmul<StrassenWinograd>(spec);
+void add_strassen_winograd(Catalog& catalog) {
+  for (const int levels : {1, 2}) catalog.add<StrassenWinogradKernel>(levels);
 }
 
 }  // namespace kp::KP_ISA

@@ -43,10 +43,25 @@ class Unpacked final : public Batched<T> {
   Index steps_ = 0;
 };
 
+class UnpackedKernel final : public BatchedKernel {
+ public:
+  UnpackedKernel() : BatchedKernel("unpacked") {}
+
+ private:
+  Reason refuses(const Matmul& p, const Machine&) const override {
+    return std::max(p.n, p.k) > 512 ? "it needs k and n of at most 512" : Reason();
+  }
+  double room(const Matmul& p, const Machine& machine) const override { return p.trans_b * p.k * machine.padded(p.n); }
+  double cycles(const Matmul& p, const Machine& machine) const override {
+    const double crowding = std::min(1.0, p.n * p.k / 0x1p17), spills = 1 + 0.3 * crowding * crowding;
+    const double products = machine.product_cycles(std::max<Index>(p.m, 4), p.n, p.k);
+    return p.batch * (spills * products + p.trans_b * 2 * machine.transpose_cycles(p.k, p.n) + 30);
+  }
+  std::unique_ptr<Runner> make(const MatmulSpec& spec) const override { return staged_in_any_type<Unpacked>(spec); }
+};
+
 }  // namespace
 
-std::unique_ptr<MatmulOp> make_unpacked(const MatmulSpec& spec) {
-  return staged_matmul<Unpacked>(spec);
-}
+void add_unpacked(Catalog& catalog) { catalog.add<UnpackedKernel>(); }
 
 }  // namespace kp::KP_ISA

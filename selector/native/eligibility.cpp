@@ -1,0 +1,87 @@
+#include "selector/native/eligibility.h"
+
+#include <fnmatch.h>
+
+namespace kp {
+namespace {
+
+std::string denial(const std::string& name, const std::vector<std::string>& patterns) {
+  for (const std::string& pattern : patterns)
+    if (pattern_covers(pattern, name)) return "the rule to deny " + pattern + " covers it";
+  return {};
+}
+
+// An imported kernel passes a constraint only as far as its timings vouch for it.
+Reason unvouched(const Candidate& candidate, const Problem& problem, const Constraints& constraints, const Timing* timing) {
+  if (constraints.exact) return "its timings do not say whether it is exact";
+  const double budget = constraints.error_budget(problem);
+  if (timing && timing->error) {
+    if (*timing->error > budget) return {"its error of %.1e exceeds max_error=%g", *timing->error, budget};
+  } else if (budget < traits(problem.dtype).default_max_error) {
+    return {"its timings do not say whether it meets max_error=%g", budget};
+  }
+  if (!constraints.max_workspace) return {};
+  const bool measured = timing && timing->workspace_bytes;
+  if (!measured && !candidate.workspace) return "its timings do not give its workspace";
+  const double needed = measured ? *timing->workspace_bytes : *candidate.workspace * problem.bytes;
+  if (needed <= *constraints.max_workspace) return {};
+  return {"its workspace of up to %.0f bytes exceeds max_workspace=%.15g", needed, *constraints.max_workspace};
+}
+
+}  // namespace
+
+bool pattern_covers(const std::string& pattern, const std::string& kernel) {
+  return pattern == kernel || fnmatch(pattern.c_str(), kernel.c_str(), FNM_NOESCAPE) == 0;
+}
+
+const Timing* Facts::timing(const std::string& kernel) const {
+  for (const Timing& each : timings)
+    if (each.kernel == kernel) return &each;
+  return nullptr;
+}
+
+Eligibility::Eligibility(Device described, const std::vector<Listed>& kernels, std::vector<std::string> denied,
+                         const Ranker* ranker)
+    : device(std::move(described)), denied_(std::move(denied)) {
+  const auto place_of = [&](const std::string& name) {
+    const auto [place, fresh] = places_.emplace(name, candidates_.size());
+    if (fresh) candidates_.push_back(named(name));
+    return place->second;
+  };
+  for (const auto& [kernel, missing] : kernels) {
+    Candidate& candidate = candidates_[place_of(kernel->name)];
+    candidate.kernel = kernel;
+    if (candidate.barred.empty()) candidate.barred = missing;
+  }
+  for (std::size_t column = 0; ranker && column < ranker->kernels.size(); ++column) {
+    columns_.push_back(place_of(ranker->kernels[column]));
+    candidates_[columns_.back()].workspace = ranker->workspace[column];
+  }
+}
+
+Candidate Eligibility::named(const std::string& name) const { return {name, nullptr, denial(name, denied_), {}}; }
+
+const Candidate* Eligibility::find(const std::string& name) const {
+  const auto place = places_.find(name);
+  return place == places_.end() ? nullptr : &candidates_[place->second];
+}
+
+Reason Eligibility::exclusion(const std::string& name, const Problem& problem, const Request& request, const Facts& facts) const {
+  const Candidate* known = find(name);
+  return known ? exclusion(*known, problem, request, facts) : exclusion(named(name), problem, request, facts);
+}
+
+Reason Eligibility::exclusion(const Candidate& candidate, const Problem& problem, const Request& request, const Facts& facts) const {
+  const Timing* timing = facts.timing(candidate.name);
+  if (timing && !timing->failure.empty()) return "it failed here: " + timing->failure;
+  if (Reason reason = denial(candidate.name, facts.denied)) return reason;
+  if (!device.imported()) {
+    if (!candidate.kernel) return kUnknownKernel;
+    if (!request.vendor && candidate.kernel->family == "vendor") return "it is a vendor library, and none was wanted";
+  }
+  if (!candidate.barred.empty()) return candidate.barred;
+  if (device.imported()) return unvouched(candidate, problem, request.constraints, timing);
+  return request.constraints.exclusion(*candidate.kernel, problem, device);
+}
+
+}  // namespace kp

@@ -1,0 +1,148 @@
+#include "selector/native/ranking.h"
+
+#include <tuple>
+#include <utility>
+
+namespace kp {
+namespace {
+
+// A borrowed model's kernels are corrected for the device so many at a time, from its best down.
+constexpr std::size_t kCorrectedTogether = 5;
+
+void sort_by_time(std::vector<Entry>& entries) {
+  std::stable_sort(entries.begin(), entries.end(), [](const Entry& a, const Entry& b) { return *a.ms < *b.ms; });
+}
+
+const Entry* find(const std::vector<Entry>& entries, const std::string& kernel) {
+  for (const Entry& entry : entries)
+    if (*entry.kernel == kernel) return &entry;
+  return nullptr;
+}
+
+void add_new(std::vector<Entry>& entries, const std::vector<Entry>& more) {
+  for (const Entry& entry : more)
+    if (!find(entries, *entry.kernel)) entries.push_back(entry);
+}
+
+}  // namespace
+
+Ranking::Ranking(const Chooser& chooser, const Problem& problem, Request request, Facts facts)
+    : chooser_(chooser), eligibility_(chooser.eligibility), problem_(problem), request_(request), facts_(std::move(facts)) {
+  if (!chooser.ranker) return;
+  Features features;
+  problem.describe(features, std::max(chooser.home.threads, 1));
+  const Row row(features.values, features.count);
+  scores_ = chooser.ranker->scores(row);
+  best_ms_ = chooser.ranker->best_ms(row, problem.flops, problem.bytes);
+  covered_ = chooser.ranker->covers(row);
+}
+
+std::optional<Choice> Ranking::choice() const {
+  for (const std::string& pin : facts_.pins) {
+    if (exclusion(pin)) continue;
+    const std::vector<Entry> all = entries(kAll, true);
+    const Entry* known = find(all, pin);
+    return Choice{{&pin, known ? known->ms : std::nullopt, Source::pinned}};
+  }
+  const std::vector<Entry> best = entries(1, false);
+  if (best.empty()) return {};
+  if (best[0].source != Source::model) return Choice{best[0]};
+  return Choice{best[0], confidence(*best[0].kernel), !covered_};
+}
+
+std::vector<Entry> Ranking::entries(std::size_t most, bool every) const {
+  std::vector<Entry> entries = measured();
+  add_modelled(entries, most);
+  if (entries.size() < most && (every || entries.empty())) add_new(entries, estimated());
+  if (entries.size() > most) entries.resize(most);
+  return entries;
+}
+
+std::vector<Entry> Ranking::measured() const {
+  std::vector<Entry> entries;
+  for (const Timing& timing : facts_.timings) {
+    if (!timing.time_ms || exclusion(timing.kernel)) continue;
+    const double extra = request_.one_shot && timing.prepare_ms ? *timing.prepare_ms : preparing_ms(eligibility_.find(timing.kernel));
+    entries.push_back({&timing.kernel, *timing.time_ms + extra, Source::measured});
+  }
+  std::sort(entries.begin(), entries.end(),
+            [](const Entry& a, const Entry& b) { return std::tie(*a.ms, *a.kernel) < std::tie(*b.ms, *b.kernel); });
+  return entries;
+}
+
+void Ranking::add_modelled(std::vector<Entry>& entries, std::size_t most) const {
+  // Of kernels that the model expects nothing from, the estimates know more, if there are any.
+  const double least = eligibility_.device.imported() ? -1 : kLeastScore;
+  std::uint16_t columns[kMaxOutputs], *end = columns;
+  for (std::size_t column = 0; column < scores_.size(); ++column)
+    if (scores_[column] > least) *end++ = column;
+  const auto worse = [&](int a, int b) { return scores_[a] != scores_[b] ? scores_[a] < scores_[b] : a > b; };
+
+  const bool rescales = chooser_.rescales();
+  const std::size_t together = request_.one_shot ? kAll : rescales ? kCorrectedTogether : 1;
+  for (std::vector<Entry> batch; end != columns && entries.size() < most; batch.clear()) {
+    while (end != columns && batch.size() < together) {
+      std::uint16_t& best = *std::max_element(columns, end, worse);
+      const std::size_t column = std::exchange(best, *--end);
+      const Candidate& candidate = eligibility_.of_column(column);
+      if (!allows(candidate)) continue;
+      const double ms = best_ms_ / std::max(scores_[column], kLeastScore) * (rescales ? correction(candidate) : 1);
+      batch.push_back({&candidate.name, ms + preparing_ms(&candidate), Source::model});
+    }
+    if (batch.size() > 1) sort_by_time(batch);
+    add_new(entries, batch);
+  }
+}
+
+std::vector<Entry> Ranking::estimated() const {
+  std::vector<Entry> entries;
+  for (const Candidate& candidate : eligibility_.candidates())
+    if (candidate.kernel && allows(candidate)) {
+      const double ms = candidate.kernel->estimate_ms(problem_, eligibility_.device);
+      entries.push_back({&candidate.name, ms + preparing_ms(&candidate), Source::heuristic});
+    }
+  sort_by_time(entries);
+  return entries;
+}
+
+double Ranking::preparing_ms(const Candidate* candidate) const {
+  if (!request_.one_shot || !candidate || !candidate->kernel) return 0;
+  return candidate->kernel->estimate_prepare_ms(problem_, eligibility_.device);
+}
+
+// How much longer a kernel takes here than on the device that lent the model, by its estimates.
+double Ranking::correction(const Candidate& candidate) const {
+  if (!candidate.kernel || candidate.kernel->declines(problem_, chooser_.home)) return 1;
+  const double there = candidate.kernel->estimate_ms(problem_, chooser_.home);
+  return there ? candidate.kernel->estimate_ms(problem_, eligibility_.device) / there : 1;
+}
+
+double Ranking::confidence(const std::string& kernel) const {
+  std::size_t own = 0;
+  while (&eligibility_.of_column(own).name != &kernel) ++own;
+  const double score = scores_[own];
+  double runner_up = 0, highest = 0;
+  for (std::size_t column = 0; column < scores_.size(); ++column) {
+    if (column == own) continue;
+    highest = std::max(highest, scores_[column]);
+    if (scores_[column] <= score) runner_up = std::max(runner_up, scores_[column]);
+  }
+  // With the model's favourites ruled out, the kernel competes only with those behind it.
+  const double scale = std::max(1.0, std::min(1.0, highest) / std::max(score, kLeastScore));
+  return chooser_.ranker->confidence(score * scale, runner_up * scale);
+}
+
+std::vector<std::pair<std::string, std::string>> Ranking::excluded() const {
+  std::vector<std::pair<std::string, std::string>> all;
+  const auto examine = [&](const std::string& name) {
+    if (std::any_of(all.begin(), all.end(), [&](const auto& seen) { return seen.first == name; })) return;
+    if (const Reason reason = exclusion(name)) all.emplace_back(name, reason.text());
+  };
+  for (const Candidate& candidate : eligibility_.candidates())
+    if (candidate.kernel || eligibility_.device.imported()) examine(candidate.name);
+  for (const std::string& pin : facts_.pins) examine(pin);
+  for (const Timing& timing : facts_.timings) examine(timing.kernel);
+  return all;
+}
+
+}  // namespace kp
