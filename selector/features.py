@@ -11,6 +11,7 @@ from ..kernels.problems import Problem
 
 
 def feature_names(op: str) -> list[str]:
+    """An operation's problem.cpp, if it has one, stands in for its Python features."""
     return _native.feature_names(op) or list(OPERATIONS[op].feature_names)
 
 

@@ -14,6 +14,7 @@ from ..kernels.problems import Problem
 from .state import warn
 from .store.collector import check_name
 from .store.records import current_version
+from .store.unknown import unknown_part, warn_of_unknown
 from .tables import read_lines, replacing
 
 FORMAT = 1
@@ -53,6 +54,9 @@ def read_frozen(path: Path) -> Frozen:
         check_name("device", device.name)
         kernels: dict[Problem, str] = {}
         for entry in document["choices"]:
+            if part := unknown_part(entry["problem"]):
+                warn_of_unknown(part, str(path))
+                continue
             problem, name = problem_from_dict(entry["problem"]), entry["kernel"]
             check_name("kernel", name)
             if kernels.setdefault(problem, name) != name:

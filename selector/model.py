@@ -6,7 +6,6 @@ import gzip
 import io
 import json
 import sys
-import warnings
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,11 +17,12 @@ from msgspec import Meta
 from .. import _native
 from ..kernels import registry
 from ..kernels.devices import Device
-from ..kernels.errors import DataError, DeviceError, KernelpickWarning, ProblemError
+from ..kernels.errors import DataError, DeviceError
 from ..kernels.operations import OPERATIONS, problem_from_dict
 from ..kernels.problems import Problem
 from .features import feature_names
 from .store.collector import check_name
+from .store.unknown import unknown_part, warn_of_unknown
 
 FORMAT = 1
 MAX_BYTES = 64 << 20  # Of JSON.
@@ -121,9 +121,12 @@ class Model:
     """The report card: how it did on problems that were held out."""
     held_out: Mapping[str, float | None] = field(default_factory=dict)
     """A digest of each problem's timings that it learnt from, and its score when held out."""
+    unknown: Mapping[str, Any] = field(default_factory=dict)
+    """The rankers of operations that are not known here, kept only to be written back."""
 
     def to_bytes(self) -> bytes:
         document = {"format": FORMAT, **dataclasses.asdict(self), "device": self.device.to_dict()}
+        document["rankers"] |= document.pop("unknown")
         text = json.dumps(document, separators=(",", ":"), allow_nan=False, default=_to_base64)
         return gzip.compress(text.encode(), compresslevel=6, mtime=0)
 
@@ -212,10 +215,12 @@ def _model(text: bytes) -> Model:
         registry.backend(device.backend).check(device)
     _require(file.rankers, "it covers no op")
     rankers = {op: _ranker(op, raw) for op, raw in file.rankers.items() if op in OPERATIONS}
-    model = Model(device, rankers, _known_card(file.card), file.held_out)
-    if unknown := ", ".join(repr(op) for op in file.rankers if op not in rankers):
-        message = f"passing over the model of {device.name} for {unknown:.100}: no such op is known"
-        warnings.warn(message, KernelpickWarning, stacklevel=3)
+    unknown = {
+        op: msgspec.json.decode(raw) for op, raw in file.rankers.items() if op not in rankers
+    }
+    model = Model(device, rankers, _known_card(file.card), file.held_out, unknown)
+    for op in unknown:
+        warn_of_unknown(f"the operation {op!r:.40}", f"the model of {device.name}")
     return model
 
 
@@ -235,19 +240,13 @@ def _known_card(card: dict[str, Any]) -> dict[str, Any]:
         if msgspec.convert(figures, _Counts).tested:
             check_name("kernel", msgspec.convert(figures, _Scores).best_single_kernel[:100])
     for pick in parts.worst_picks:
+        if not unknown_part(pick.problem):
+            problem_from_dict(pick.problem)
         check_name("kernel", pick.picked)
         check_name("kernel", pick.best)
     for name in parts.started_from:
         check_name("device", name)
     return card | {
         "ops": {op: figures for op, figures in parts.ops.items() if op in OPERATIONS},
-        "worst_picks": [pick for pick in card["worst_picks"] if _is_readable(pick["problem"])],
+        "worst_picks": [pick for pick in card["worst_picks"] if not unknown_part(pick["problem"])],
     }
-
-
-def _is_readable(problem: dict[str, Any]) -> bool:
-    try:
-        problem_from_dict(problem)
-    except ProblemError:
-        return False
-    return True

@@ -53,30 +53,12 @@ def toy_installed(tmp_path_factory):
                 patch.setattr(operations, "_registered", dict(operations._registered))
                 patch.setattr(registry, "_added", dict(registry._added))
                 start_afresh()
-                _learn_features(patch, operations.OPERATIONS["gated"])
                 yield sys.modules["toy_operation"]
         finally:
             sys.modules.pop("toy_operation", None)
             start_afresh()
 
     return installed
-
-
-def _learn_features(patch, operation):
-    """selector/features.py does not ask an operation for its features yet."""
-    import numpy as np
-
-    from kernelpick.selector import chooser, features
-    from kernelpick.selector.training import curriculum
-
-    def feature_row(problem, units, native=features.feature_row):
-        if problem.op != operation.name:
-            return native(problem, units)
-        return np.array(operation.features(problem, units), np.float32).tobytes()
-
-    patch.setitem(features.NAMES, operation.name, list(operation.feature_names))
-    for module in (features, chooser, curriculum):
-        patch.setattr(module, "feature_row", feature_row)
 
 
 @pytest.fixture

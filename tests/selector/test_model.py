@@ -64,6 +64,23 @@ def test_the_sample_answers_as_it_always_has():
     assert choices[1].predicted_ms == pytest.approx(0.04 + problems[1].flops / 1e9, 0.3)
 
 
+def test_an_unknown_operation_is_passed_over_and_kept():
+    later = copy.deepcopy(DOCUMENT)
+    later["rankers"]["softmax"] = {"in a form": "that nothing here reads"}
+    later["card"]["ops"]["softmax"] = {"problems": 3, "tested": 0}
+    later["card"]["worst_picks"].append(
+        {"problem": {"op": "softmax"}, "picked": "a", "best": "b", "score": 0.5}
+    )
+    with pytest.warns(kp.KernelpickWarning, match="the operation 'softmax'"):
+        model = Model.from_bytes(gzip.compress(json.dumps(later).encode()))
+    known = Model.from_bytes(SAMPLE)
+    assert (model.rankers, model.card) == (known.rankers, known.card)
+    assert (
+        json.loads(gzip.decompress(model.to_bytes()))["rankers"]["softmax"]
+        == later["rankers"]["softmax"]
+    )
+
+
 def test_shipped_models_know_only_kernels_that_exist():
     from kernelpick.kernels import registry
 
