@@ -53,6 +53,7 @@ def toy_installed(tmp_path_factory):
                 patch.setattr(operations, "_registered", dict(operations._registered))
                 patch.setattr(registry, "_added", dict(registry._added))
                 start_afresh()
+                registry.load_entry_points()
                 yield sys.modules["toy_operation"]
         finally:
             sys.modules.pop("toy_operation", None)
