@@ -9,9 +9,10 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from . import children, logs, openapi
-from .middleware import Middleware, respond
-from .refusals import Refusal, reply_to
+from . import children, logs
+from .http import openapi
+from .http.middleware import Middleware, respond
+from .http.refusals import Refusal, reply_to
 from .routes import data, operate, protocol, select
 from .settings import Settings
 from .state import WorkerState

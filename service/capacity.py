@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from ..selector.store.database import Store, stored_model_bytes, stored_timings
 from ..selector.store.engine import Database
 from ..selector.store.location import default_location
-from .refusals import check_limit
+from .http.refusals import check_limit
 from .settings import Settings
 
 _LIMITS = {

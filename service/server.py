@@ -11,10 +11,10 @@ from uvicorn.supervisors import Multiprocess
 
 from ..kernels import registry
 from ..kernels.errors import KernelpickError
-from ..selector.frozen import frozen_by_environment
+from ..selector.choosing.frozen import frozen_by_environment
 from . import children, logs
-from .connection import Connection
-from .run_lock import FOLDER_VARIABLE
+from .http.connection import Connection
+from .learning.run_lock import FOLDER_VARIABLE
 from .settings import Settings
 
 

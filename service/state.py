@@ -13,13 +13,13 @@ from starlette.types import Message, Receive
 
 from ..kernels.errors import DataError
 from . import metrics
-from .answers import Answers
-from .demand import Answer
-from .device_selectors import NotProbed
+from .http.middleware import Headers, Select
 from .jobs.frames import Job, Result
 from .jobs.job_queue import JobQueue
 from .logs import event
-from .middleware import Headers, Select
+from .selecting.answers import Answers
+from .selecting.demand import Answer
+from .selecting.device_selectors import NotProbed
 from .settings import Settings
 
 

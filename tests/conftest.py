@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from kernelpick.kernels import operations, registry
-from kernelpick.selector.dispatch import default_selector
+from kernelpick.selector.choosing.dispatch import default_selector
 
 pytest_plugins = ["postgres"]
 

@@ -13,7 +13,7 @@ import httpx
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
-from kernelpick.service.run_lock import RunLock
+from kernelpick.service.learning.run_lock import RunLock
 
 PATIENCE_S = 300
 DATATYPES = {"float32": "FP32", "float64": "FP64", "float16": "FP16", "bfloat16": "BF16"}

@@ -16,7 +16,7 @@ import kernelpick as kp
 from kernelpick.kernels import registry
 from kernelpick.kernels.problems import Problem
 from kernelpick.kernels.strides import dense_strides
-from kernelpick.selector.dispatch import default_selector
+from kernelpick.selector.choosing.dispatch import default_selector
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 

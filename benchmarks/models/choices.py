@@ -25,7 +25,7 @@ from torch import nn
 import kernelpick as kp
 from kernelpick.kernels import registry
 from kernelpick.kernels.problems import Problem
-from kernelpick.selector.choice import Choice
+from kernelpick.selector.choosing.choice import Choice
 from kernelpick.torch import _choosing, optimize
 from kernelpick.torch._explain import time_steps
 from kernelpick.torch._steps import Step

@@ -19,7 +19,7 @@ import xgboost
 import kernelpick as kp
 from kernelpick.kernels import registry
 from kernelpick.kernels.operations import problem_from_dict
-from kernelpick.selector.features import feature_matrix
+from kernelpick.selector.models.features import feature_matrix
 from kernelpick.selector.workloads.sampler import tasks
 
 TARGETS = {"uncached": 10, "cached": 100}

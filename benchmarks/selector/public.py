@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from kernelpick.kernels import registry
-from kernelpick.selector.dispatch import Selector
-from kernelpick.selector.model import Model, Ranker
+from kernelpick.selector.choosing.dispatch import Selector
+from kernelpick.selector.models.model import Model, Ranker
 from kernelpick.selector.store.files import read_timing_files
 from kernelpick.selector.store.records import Timings, times_of
 from kernelpick.selector.training.dataset import Dataset, datasets

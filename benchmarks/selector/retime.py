@@ -10,10 +10,10 @@ from pathlib import Path
 
 import public
 
-from kernelpick.selector.dispatch import Selector
+from kernelpick.selector.choosing.dispatch import Selector
 from kernelpick.selector.profiling.profiler import profile
 from kernelpick.selector.store.timings_csv import write_timings
-from kernelpick.selector.tables import replacing
+from kernelpick.selector.text.tables import replacing
 from kernelpick.selector.workloads.sampler import suite
 
 

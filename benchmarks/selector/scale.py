@@ -21,7 +21,7 @@ import public
 from kernelpick.kernels.devices import Device
 from kernelpick.selector.store.records import Timings
 from kernelpick.selector.store.timings_csv import write_timings
-from kernelpick.selector.tables import replacing
+from kernelpick.selector.text.tables import replacing
 
 TARGET_PROBLEMS, TARGET_S = 20_000, 40
 

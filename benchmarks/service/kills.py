@@ -19,9 +19,9 @@ from harness import Postgres, print_header, print_row
 from kernelpick.kernels import registry
 from kernelpick.kernels.devices import Device
 from kernelpick.kernels.operations import Matmul
-from kernelpick.selector.model import Model
+from kernelpick.selector.choosing.state import own_model
+from kernelpick.selector.models.model import Model
 from kernelpick.selector.profiling.profiler import Progress, profile
-from kernelpick.selector.state import own_model
 from kernelpick.selector.store.database import Store
 from kernelpick.selector.store.records import Timings
 from kernelpick.selector.training.promotion import retrain, submit

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from harness import Connection, Postgres, Server, new_shapes, print_header, print_row, resident_mb
 
-from kernelpick.selector.dispatch import Selector
+from kernelpick.selector.choosing.dispatch import Selector
 from kernelpick.selector.store.database import Store
 
 _STAGES = 20

@@ -8,9 +8,9 @@ from ...kernels.constraints import DEFAULT, Constraints
 from ...kernels.devices import Device
 from ...kernels.errors import NoKernelError
 from ...kernels.problems import Problem
-from ..choice import Choice
-from ..dispatch import DeviceLike, Selector
-from ..state import is_here
+from ..choosing.choice import Choice
+from ..choosing.dispatch import DeviceLike, Selector
+from ..choosing.state import is_here
 from .measure import measure
 
 TOP = 3

@@ -8,9 +8,9 @@ import numpy as np
 
 from ...kernels import registry
 from ...kernels.operations import problem_from_dict
-from ..figures import card_rows, shown
-from ..model import Model
+from ..models.model import Model
 from ..store.unknown import unknown_part
+from ..text.figures import card_rows, shown
 from ..training.dataset import Array, Dataset
 from ..workloads.summary import label
 from . import charts, winners

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...kernels import registry
 from ...kernels.operations import OPERATIONS
-from ..model import Model
+from ..models.model import Model
 from ..training.dataset import Array, Dataset
 from ..workloads.summary import label
 from . import charts

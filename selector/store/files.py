@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ...kernels.errors import DataError
-from ..destinations import descriptor_of
-from ..tables import peek, read_lines
+from ..text.destinations import descriptor_of
+from ..text.tables import peek, read_lines
 from .collector import Collector, check_name
 from .find_db import is_find_db, read_find_db
 from .timings_csv import read_timings

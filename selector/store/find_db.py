@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...kernels.errors import DataError, ProblemError
 from ...kernels.operations import Conv2d
-from ..tables import short_lines
+from ..text.tables import short_lines
 from .collector import Collector
 from .records import Timing
 

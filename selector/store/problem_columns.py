@@ -10,7 +10,7 @@ from typing import Any
 from ...kernels.errors import DataError, ProblemError
 from ...kernels.operations import OPERATIONS
 from ...kernels.problems import Problem
-from ..tables import Table
+from ..text.tables import Table
 
 _CONV = "n c h w k r s stride_h stride_w pad_h pad_w dilation_h dilation_w groups"
 _CONV_EXTRA = ("pad_bottom", "pad_right", "max_pool")

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from ...kernels import registry
 from ...kernels.errors import KernelpickWarning
-from ..tables import MAX_JSON
+from ..text.tables import MAX_JSON
 from .engine import Database, DatabaseError
 from .schema import demand, devices, models
 

@@ -8,7 +8,7 @@ from typing import IO
 from ...kernels import registry
 from ...kernels.devices import Device
 from ...kernels.errors import DataError, DeviceError
-from ..tables import Table, read_lines, write_table
+from ..text.tables import Table, read_lines, write_table
 from .collector import Collector
 from .problem_columns import (
     BASIC,

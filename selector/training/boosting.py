@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xgboost
 
-from ..model import Trees
+from ..models.model import Trees
 from .dataset import Array
 
 _LEAST_UNIT = 2.0**-12

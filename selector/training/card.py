@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...kernels import registry
-from ..model import NEAR_BEST
+from ..models.model import NEAR_BEST
 from .dataset import Array, Dataset
 from .scoring import Picks
 

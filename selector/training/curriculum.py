@@ -16,8 +16,8 @@ from ...kernels.kernel import Kernel
 from ...kernels.operations import OPERATIONS
 from ...kernels.operations.sampling import Changes
 from ...kernels.problems import Problem
-from ..dispatch import Selector
-from ..features import feature_row
+from ..choosing.dispatch import Selector
+from ..models.features import feature_row
 from ..store.records import Timings
 from ..workloads.sampler import Task, tasks
 from .dataset import datasets, describe

@@ -15,7 +15,7 @@ from ...kernels.constraints import ANY_ERROR, DEFAULT
 from ...kernels.devices import Device
 from ...kernels.operations import OPERATIONS
 from ...kernels.problems import Problem
-from ..features import feature_matrix, feature_names
+from ..models.features import feature_matrix, feature_names
 from ..profiling.measure import HOPELESS
 from ..store.records import Timing, Timings
 

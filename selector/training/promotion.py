@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...kernels.errors import DataError, DeviceError
-from ..model import Model
-from ..state import model_for
+from ..choosing.state import model_for
+from ..models.model import Model
 from ..store.database import Store
 from .dataset import Array, Dataset, datasets, layer_of
 from .scoring import picks_of

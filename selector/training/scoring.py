@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from sklearn.model_selection import GroupKFold
 
-from ..features import feature_matrix
-from ..model import Model, Ranker
+from ..models.features import feature_matrix
+from ..models.model import Model, Ranker
 from .dataset import Array, Dataset, Shapes, layer_of
 
 _ONE_SPLIT_FROM = 6000  # Problems. A fifth of so many is a large enough test.

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from sklearn.linear_model import LinearRegression
 
-from ..features import feature_names
-from ..model import Head, Ranker, Trees
+from ..models.features import feature_names
+from ..models.model import Head, Ranker, Trees
 from ..store.records import current_version
 from .boosting import boost, to_trees
 from .dataset import Array, Dataset, Shapes

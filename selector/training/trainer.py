@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 from ..._native import confidence_terms
 from ...kernels import registry
 from ...kernels.errors import DataError
-from ..model import NEAR_BEST, Model, Ranker
+from ..models.model import NEAR_BEST, Model, Ranker
 from ..store.records import Timings
 from . import card
 from .dataset import Array, Dataset, Shapes, datasets, layer_of

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...kernels.devices import Device
-from ..features import feature_matrix
-from ..model import Model
+from ..models.features import feature_matrix
+from ..models.model import Model
 from ..store.database import Store
 from ..store.records import Timings
 from .boosting import boost

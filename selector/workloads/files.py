@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ...kernels.errors import DataError
-from ..tables import peek, read_lines, short_lines
-from ..terminal import printable
+from ..text.tables import peek, read_lines, short_lines
+from ..text.terminal import printable
 from .exported import read_exported
 from .listings import read_csv, read_json
 from .miopen import read_driver_line

@@ -10,7 +10,7 @@ from ...kernels.errors import DataError, ProblemError
 from ...kernels.fields import Fields
 from ...kernels.operations import OPERATIONS, problem_from_dict
 from ..store.problem_columns import ProblemReader
-from ..tables import MAX_JSON, Table
+from ..text.tables import MAX_JSON, Table
 from .operations import dtype_name
 from .workload import Workload
 

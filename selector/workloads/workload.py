@@ -11,7 +11,7 @@ from ...kernels.errors import DataError
 from ...kernels.operations import OPERATIONS
 from ...kernels.problems import Problem
 from ..store.problem_columns import BASIC, EXTRA, later_columns, problem_cells
-from ..tables import replacing, write_table
+from ..text.tables import replacing, write_table
 
 # A problem, or the name of an operation that no problem describes.
 Entry = Problem | str

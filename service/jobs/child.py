@@ -12,8 +12,8 @@ from collections.abc import Callable
 from ...kernels.errors import KernelpickError
 from ...selector.store.engine import DatabaseError
 from .. import children
+from ..http.refusals import Refusal, Reply, check_limit, reply_to
 from ..logs import event
-from ..refusals import Refusal, Reply, check_limit, reply_to
 from ..settings import Settings
 from . import exchange
 from .frames import LENGTH_BYTES, Job, KernelRun, Result, framed

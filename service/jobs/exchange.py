@@ -8,13 +8,13 @@ from pathlib import Path
 
 from ...kernels.devices import Device
 from ...kernels.errors import DataError
-from ...selector.dispatch import Selector
-from ...selector.model import Model
+from ...selector.choosing.dispatch import Selector
+from ...selector.models.model import Model
 from ...selector.store.collector import Collector
 from ...selector.store.database import Store
 from ...selector.store.timings_csv import read_timings, write_timings
 from ..capacity import limited_store
-from ..refusals import Refusal, Reply, check_limit
+from ..http.refusals import Refusal, Reply, check_limit
 from ..settings import Settings
 from .frames import Job
 

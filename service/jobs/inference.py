@@ -21,8 +21,7 @@ from ...kernels.plans import Plan
 from ...kernels.problems import Problem
 from ...selector.store import weights
 from ...selector.store.weights import Arrays
-from ..device_selectors import DeviceSelectors
-from ..messages import (
+from ..http.messages import (
     VERSION,
     Conv2dParameters,
     Conv2dRequest,
@@ -30,8 +29,9 @@ from ..messages import (
     MatmulRequest,
     Tensors,
 )
-from ..refusals import Refusal, Reply, check_limit
-from ..run_lock import RunLock
+from ..http.refusals import Refusal, Reply, check_limit
+from ..learning.run_lock import RunLock
+from ..selecting.device_selectors import DeviceSelectors
 from ..settings import Settings
 from . import operations
 from .frames import Job, KernelRun

@@ -11,8 +11,8 @@ from starlette.types import Receive, Scope, Send
 
 from ...selector import processes
 from .. import children, metrics
-from ..middleware import read_body
-from ..refusals import Refusal, check_limit
+from ..http.middleware import read_body
+from ..http.refusals import Refusal, check_limit
 from ..settings import Settings
 from .frames import LENGTH_BYTES, Job, Result, framed
 

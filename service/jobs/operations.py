@@ -12,8 +12,8 @@ from ...kernels.errors import OperandError
 from ...kernels.operations import Conv2d, Matmul
 from ...kernels.operations.matmul.broadcasting import broadcast
 from ...kernels.problems import Problem, Shape
-from ..messages import Conv2dParameters
-from ..refusals import Refusal
+from ..http.messages import Conv2dParameters
+from ..http.refusals import Refusal
 
 Values = NDArray[Any]
 Arrange = Callable[[Values], Values]

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from ...kernels import dtypes
 from ...kernels.problems import Shape
-from ..messages import Input, Tensors, decode
-from ..refusals import Refusal, Reply, check_limit
+from ..http.messages import Input, Tensors, decode
+from ..http.refusals import Refusal, Reply, check_limit
 from ..settings import Settings
 from .frames import Job
 

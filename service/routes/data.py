@@ -8,9 +8,9 @@ from fastapi import APIRouter, Query, Request, Response
 from ...kernels import registry
 from ...kernels.errors import DeviceError, KernelpickError
 from ...selector.store.demand import KEPT, Demand, most_asked
-from ..device_selectors import DeviceSelectors, LoadedDevice
-from ..openapi import takes
-from ..refusals import Refusal
+from ..http.openapi import takes
+from ..http.refusals import Refusal
+from ..selecting.device_selectors import DeviceSelectors, LoadedDevice
 from ..state import worker_state
 
 router = APIRouter(prefix="/v1", tags=["data"])

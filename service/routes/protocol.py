@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Path, Request, Response
 
 from ...selector.store.weights import weight_sizes
-from ..messages import VERSION, Conv2dRequest, MatmulRequest, Tensors
-from ..openapi import takes
-from ..refusals import Refusal
+from ..http.messages import VERSION, Conv2dRequest, MatmulRequest, Tensors
+from ..http.openapi import takes
+from ..http.refusals import Refusal
 from ..state import worker_state
 
 RELEASE = metadata.version("kernelpick")

@@ -3,10 +3,10 @@
 from fastapi import APIRouter
 from starlette.types import Receive
 
-from ..answers import Answers
-from ..messages import BatchRequest, SelectRequest
-from ..middleware import Headers, Select, read_body
-from ..openapi import takes
+from ..http.messages import BatchRequest, SelectRequest
+from ..http.middleware import Headers, Select, read_body
+from ..http.openapi import takes
+from ..selecting.answers import Answers
 from ..settings import Settings
 
 router = APIRouter(tags=["select"])

@@ -17,7 +17,7 @@ from .kernels.errors import (
 from .kernels.operations import Conv2d, Matmul
 from .kernels.plans import Plan
 from .selection import allow, deny, freeze, pin, reload, select, tune, use_frozen
-from .selector.choice import Alternative, Choice
+from .selector.choosing.choice import Alternative, Choice
 
 __version__ = "0.1.0"
 

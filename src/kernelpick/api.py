@@ -16,7 +16,7 @@ from .kernels.operations.matmul.broadcasting import broadcast
 from .kernels.plans import Plan, borrow_out
 from .kernels.problems import PaddingLike, PairLike, Problem, Shape
 from .kernels.strides import dense_strides, has_strides, is_transposed, layout_of
-from .selector.dispatch import default_selector
+from .selector.choosing.dispatch import default_selector
 
 # Making these costs more than a small product does. A plan for a GPU belongs to that one GPU.
 _product = functools.lru_cache(256)(Matmul)

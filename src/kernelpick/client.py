@@ -21,9 +21,9 @@ from .kernels.errors import (
 from .kernels.fields import Fields
 from .kernels.operations import problem_from_dict
 from .kernels.problems import Problem
-from .selector.choice import Choice
-from .selector.dispatch import Selector, default_selector
-from .selector.model import Model
+from .selector.choosing.choice import Choice
+from .selector.choosing.dispatch import Selector, default_selector
+from .selector.models.model import Model
 
 _RETRY_AFTER_S = 5.0  # A service that failed is not asked again for this long.
 _PULL_TIMEOUT_S = 120.0

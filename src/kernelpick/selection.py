@@ -10,10 +10,10 @@ from .kernels.constraints import DEFAULT, Constraints
 from .kernels.fields import Fields
 from .kernels.operations import checked_problem
 from .kernels.problems import Problem
-from .selector import rules
-from .selector.choice import Choice
-from .selector.dispatch import DeviceLike, default_selector
-from .selector.frozen import Frozen, read_frozen, write_frozen
+from .selector.choosing import rules
+from .selector.choosing.choice import Choice
+from .selector.choosing.dispatch import DeviceLike, default_selector
+from .selector.choosing.frozen import Frozen, read_frozen, write_frozen
 
 
 def select(
@@ -92,7 +92,7 @@ def tune(
 
     `problems` may be a workload, or a mapping from problems to their numbers of calls.
     """
-    from .selector import tuning
+    from .selector.profiling import tuning
     from .selector.profiling.profiler import profile
     from .selector.training.curriculum import Curriculum
     from .selector.training.promotion import retrain

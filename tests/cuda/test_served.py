@@ -10,7 +10,7 @@ def test_a_request_runs_on_the_gpu_that_it_names(world, tmp_path, monkeypatch):
 
     from kernelpick.service.jobs.frames import Job
     from kernelpick.service.jobs.inference import Inference
-    from kernelpick.service.run_lock import FOLDER_VARIABLE
+    from kernelpick.service.learning.run_lock import FOLDER_VARIABLE
     from kernelpick.service.settings import Settings
 
     monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))

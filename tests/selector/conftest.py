@@ -8,10 +8,10 @@ import kernelpick as kp
 from kernelpick.cli import main
 from kernelpick.kernels import registry
 from kernelpick.kernels.devices import Device
-from kernelpick.selector import shipped
-from kernelpick.selector.dispatch import Selector
-from kernelpick.selector.features import feature_names
-from kernelpick.selector.model import Head, Model, Ranker, Trees
+from kernelpick.selector.choosing.dispatch import Selector
+from kernelpick.selector.models import shipped
+from kernelpick.selector.models.features import feature_names
+from kernelpick.selector.models.model import Head, Model, Ranker, Trees
 from kernelpick.selector.store.records import Timing, Timings, current_version
 
 

@@ -11,9 +11,10 @@ import pytest
 import kernelpick as kp
 from kernelpick.kernels import registry
 from kernelpick.kernels.constraints import Constraints
-from kernelpick.selector import dispatch, shipped
-from kernelpick.selector.dispatch import Selector, default_selector
-from kernelpick.selector.frozen import Frozen, write_frozen
+from kernelpick.selector.choosing import dispatch
+from kernelpick.selector.choosing.dispatch import Selector, default_selector
+from kernelpick.selector.choosing.frozen import Frozen, write_frozen
+from kernelpick.selector.models import shipped
 from kernelpick.selector.store.records import Rule, Timing, Timings
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import kernelpick as kp
 from kernelpick.kernels.devices import Device
-from kernelpick.selector.model import Model
+from kernelpick.selector.models.model import Model
 from kernelpick.selector.store.collector import Collector
 from kernelpick.selector.store.files import read_timing_files
 from kernelpick.selector.store.records import Timing, Timings

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernelpick as kp
-from kernelpick.selector import model as model_module
-from kernelpick.selector.dispatch import Selector
-from kernelpick.selector.features import feature_matrix, feature_names
-from kernelpick.selector.model import Model, Trees
-from kernelpick.selector.shipped import model_files, read_model
+from kernelpick.selector.choosing.dispatch import Selector
+from kernelpick.selector.models import model as model_module
+from kernelpick.selector.models.features import feature_matrix, feature_names
+from kernelpick.selector.models.model import Model, Trees
+from kernelpick.selector.models.shipped import model_files, read_model
 from kernelpick.selector.training.boosting import boost, to_trees
 
 SAMPLE = (Path(__file__).with_name("samples") / "example.model.json.gz").read_bytes()

@@ -6,7 +6,7 @@ import pytest
 import kernelpick as kp
 from kernelpick.kernels.devices import Device
 from kernelpick.kernels.operations import OPERATIONS
-from kernelpick.selector.model import Model
+from kernelpick.selector.models.model import Model
 from kernelpick.selector.report.page import render
 from kernelpick.selector.store.records import Timing, Timings
 from kernelpick.selector.training.dataset import datasets

@@ -5,7 +5,7 @@ import pytest
 
 import kernelpick as kp
 from kernelpick.kernels import registry
-from kernelpick.selector.dispatch import default_selector
+from kernelpick.selector.choosing.dispatch import default_selector
 
 SAMPLES = Path(__file__).with_name("samples")
 

@@ -7,7 +7,7 @@ import pytest
 import kernelpick as kp
 from kernelpick.kernels import registry
 from kernelpick.kernels.devices import Device
-from kernelpick.selector.dispatch import Selector
+from kernelpick.selector.choosing.dispatch import Selector
 from kernelpick.selector.store import schema
 from kernelpick.selector.store.database import Store
 from kernelpick.selector.store.demand import add_demand, most_asked
@@ -82,7 +82,7 @@ def test_concurrent_writers_lose_nothing(store):
     script = """if True:
         import sys, kernelpick as kp
         from kernelpick.kernels.devices import Device
-        from kernelpick.selector.dispatch import Selector
+        from kernelpick.selector.choosing.dispatch import Selector
         from kernelpick.selector.store.records import Timing, Timings
         store = Selector().store()
         for m in range(1, 21):

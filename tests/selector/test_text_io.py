@@ -13,10 +13,10 @@ import pytest
 
 import kernelpick as kp
 from kernelpick.kernels.devices import Device
-from kernelpick.selector.frozen import Frozen, read_frozen, write_frozen
+from kernelpick.selector.choosing.frozen import Frozen, read_frozen, write_frozen
 from kernelpick.selector.store.files import read_timing_files
 from kernelpick.selector.store.records import Rule, Timing, Timings
-from kernelpick.selector.tables import MAX_LINE, replacing
+from kernelpick.selector.text.tables import MAX_LINE, replacing
 
 SAMPLE = Path(__file__).with_name("samples") / "timings.csv"
 HEADER = "device,op,m,n,k,kernel,time_ms,notes\n"

@@ -7,7 +7,7 @@ import pytest
 import kernelpick as kp
 from kernelpick.kernels import registry
 from kernelpick.kernels.devices import Device
-from kernelpick.selector.dispatch import Selector
+from kernelpick.selector.choosing.dispatch import Selector
 from kernelpick.selector.store.records import Timing, Timings
 from kernelpick.selector.training import card, student, trainer
 from kernelpick.selector.training.dataset import datasets, describe, layer_of

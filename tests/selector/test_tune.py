@@ -5,13 +5,13 @@ import pytest
 
 import kernelpick as kp
 from kernelpick.kernels import registry
-from kernelpick.selector import shipped
-from kernelpick.selector.dispatch import Selector
-from kernelpick.selector.gain import gain_over_vendor
-from kernelpick.selector.state import State
+from kernelpick.selector.choosing.dispatch import Selector
+from kernelpick.selector.choosing.state import State
+from kernelpick.selector.models import shipped
 from kernelpick.selector.store.records import Timing, Timings
 from kernelpick.selector.training import curriculum, trainer
 from kernelpick.selector.training.curriculum import Curriculum
+from kernelpick.selector.training.gain import gain_over_vendor
 
 
 def test_from_a_workload_to_a_shipped_model(cli, here, tmp_path, monkeypatch):

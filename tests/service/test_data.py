@@ -10,10 +10,10 @@ from servers import eventually, square, timings_csv
 from kernelpick.kernels import registry
 from kernelpick.kernels.dtypes import BFLOAT16
 from kernelpick.kernels.operations import Matmul
-from kernelpick.selector.model import Model
+from kernelpick.selector.models.model import Model
 from kernelpick.selector.store import demand, weights
 from kernelpick.selector.store.engine import Database
-from kernelpick.service.demand import CAPACITY, Answer, Tally
+from kernelpick.service.selecting.demand import CAPACITY, Answer, Tally
 
 
 def test_it_lists_its_own_device_and_every_kernel(server):

@@ -10,15 +10,15 @@ from kernelpick.kernels import registry
 from kernelpick.kernels.cpu.host import with_threads
 from kernelpick.kernels.devices import Device
 from kernelpick.kernels.operations import Conv2d, Matmul
-from kernelpick.selector.choice import Choice
+from kernelpick.selector.choosing.choice import Choice
 from kernelpick.selector.profiling.measure import contenders
 from kernelpick.selector.profiling.worker import Worker
 from kernelpick.selector.store.database import Store
 from kernelpick.selector.store.demand import add_demand
 from kernelpick.selector.store.records import Timing, Timings
-from kernelpick.service.contention import SchedulerTimes
-from kernelpick.service.learner import Learner, UndisturbedWorker, doubt
-from kernelpick.service.run_lock import RunLock
+from kernelpick.service.learning.contention import SchedulerTimes
+from kernelpick.service.learning.learner import Learner, UndisturbedWorker, doubt
+from kernelpick.service.learning.run_lock import RunLock
 from kernelpick.service.settings import Settings
 
 CPU = registry.backend("cpu").device()
@@ -62,7 +62,7 @@ def test_doubt_follows_the_source_and_the_confidence():
 
 def test_it_takes_up_the_frequent_and_affordable_that_are_not_measured(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELPICK_HOME", str(tmp_path))
-    monkeypatch.setattr("kernelpick.selector.shipped.model_files", dict)
+    monkeypatch.setattr("kernelpick.selector.models.shipped.model_files", dict)
     often, seldom, once, measured = (Matmul(m, 64, 64) for m in (61, 62, 63, 64))
     padded = Conv2d((1, 1, 1, 1), (1, 1, 1, 1), stride=10**6, padding=10**6)
     counts = {
@@ -86,7 +86,7 @@ def test_it_takes_up_the_frequent_and_affordable_that_are_not_measured(tmp_path,
 
 def test_it_stops_profiling_and_training_at_the_limits(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("KERNELPICK_HOME", str(tmp_path))
-    monkeypatch.setattr("kernelpick.selector.shipped.model_files", dict)
+    monkeypatch.setattr("kernelpick.selector.models.shipped.model_files", dict)
     store, problem = Store(), Matmul(61, 64, 64)
     rows = [Timing("fast", 1, 1.0), Timing("slow", 1, 2.0)]
     store.add([Timings(Device("remote"), {Matmul(m, m, m): rows for m in range(1, 31)})])

@@ -6,7 +6,7 @@ from postgres import unavailable
 from servers import LAYER, Server, square, timings_csv
 
 from kernelpick.kernels import registry
-from kernelpick.selector import shipped
+from kernelpick.selector.models import shipped
 from kernelpick.selector.report.page import render
 from kernelpick.selector.training.dataset import datasets
 

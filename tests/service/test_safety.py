@@ -17,7 +17,7 @@ from kernelpick.kernels.devices import Device
 from kernelpick.selector.store.database import Store
 from kernelpick.selector.store.records import Timing, Timings
 from kernelpick.service.capacity import limited_store
-from kernelpick.service.middleware import OPEN
+from kernelpick.service.http.middleware import OPEN
 from kernelpick.service.settings import Settings
 
 ONE = np.ones((1, 1), np.float32)

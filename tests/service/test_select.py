@@ -10,10 +10,10 @@ import kernelpick as kp
 from kernelpick.kernels import registry
 from kernelpick.kernels.constraints import Constraints
 from kernelpick.kernels.operations import problem_from_dict
-from kernelpick.selector.choice import Choice
-from kernelpick.selector.dispatch import Selector
+from kernelpick.selector.choosing.choice import Choice
+from kernelpick.selector.choosing.dispatch import Selector
 from kernelpick.selector.store.records import Timing, Timings
-from kernelpick.service.answers import Answers
+from kernelpick.service.selecting.answers import Answers
 from kernelpick.service.settings import Settings
 
 PRODUCT = {"op": "matmul", "m": 16, "n": 16, "k": 16, "batch": 4096}

@@ -15,8 +15,8 @@ from torch.autograd import forward_ad
 
 from kernelpick.kernels import registry
 from kernelpick.kernels.errors import DeviceError, KernelpickWarning, OperandError
-from kernelpick.selector.choice import Alternative, Choice
-from kernelpick.selector.dispatch import Selector
+from kernelpick.selector.choosing.choice import Alternative, Choice
+from kernelpick.selector.choosing.dispatch import Selector
 from kernelpick.selector.workloads.recording import record
 from kernelpick.torch import _program, _tiny, explain, optimize
 

@@ -10,7 +10,7 @@ import typer
 
 from .. import __version__
 from ..kernels.errors import KernelpickError
-from ..selector.terminal import printable
+from ..selector.text.terminal import printable
 from ._output import echo
 
 

@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..selector.destinations import descriptor_of
-from ..selector.terminal import printable
+from ..selector.text.destinations import descriptor_of
+from ..selector.text.terminal import printable
 
 
 def echo(text: object, err: bool = False) -> None:

@@ -11,8 +11,8 @@ from ..kernels.devices import Device
 from ..kernels.errors import DataError, DeviceError
 from ..kernels.operations import problem_from_dict
 from ..kernels.problems import Problem
-from ..selector.dispatch import Selector
-from ..selector.figures import card_rows
+from ..selector.choosing.dispatch import Selector
+from ..selector.text.figures import card_rows
 from ._output import echo, print_table
 from .workload import read_workloads, require_problems
 

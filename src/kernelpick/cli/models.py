@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from ..kernels.errors import DataError
-from ..selector import shipped
-from ..selector.dispatch import Selector
-from ..selector.figures import shown
-from ..selector.model import Model
+from ..selector.choosing.dispatch import Selector
+from ..selector.models import shipped
+from ..selector.models.model import Model
+from ..selector.text.figures import shown
 from ._output import echo, print_json, print_table
 from ._shared import AsJson, DeviceName, print_card, timed_device
 

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from ..selector import rules
-from ..selector.dispatch import default_selector
+from ..selector.choosing import rules
+from ..selector.choosing.dispatch import default_selector
 from ..selector.workloads.summary import label
 from ._output import print_json, print_table
 from ._shared import AsJson, DeviceName, Problems, read_problems

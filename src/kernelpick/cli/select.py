@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from .. import selection
-from ..selector.choice import Choice
-from ..selector.dispatch import default_selector
-from ..selector.gain import gain_over_vendor
+from ..selector.choosing.choice import Choice
+from ..selector.choosing.dispatch import default_selector
+from ..selector.training.gain import gain_over_vendor
 from ..selector.workloads.summary import label
 from ._output import echo, echo_written, print_json, print_table
 from ._shared import (

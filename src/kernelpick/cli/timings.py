@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from ..selector.dispatch import Selector
-from ..selector.tables import replacing
-from ..selector.terminal import printable, printable_on_terminal
+from ..selector.choosing.dispatch import Selector
+from ..selector.text.tables import replacing
+from ..selector.text.terminal import printable, printable_on_terminal
 from ._output import echo, print_json, print_table
 from ._shared import AsJson, Problems, read_problems
 

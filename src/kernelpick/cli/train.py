@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from ..selector import shipped
-from ..selector.dispatch import Selector
-from ..selector.figures import shown
-from ..selector.tables import replacing
+from ..selector.choosing.dispatch import Selector
+from ..selector.models import shipped
+from ..selector.text.figures import shown
+from ..selector.text.tables import replacing
 from ._output import echo, echo_written, print_json, print_table
 from ._shared import AsJson, DeviceName, print_outcome, timed_device
 

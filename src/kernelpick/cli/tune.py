@@ -12,10 +12,10 @@ from rich.console import Console
 
 from ..kernels.devices import Device
 from ..kernels.problems import Problem
-from ..selector.dispatch import Selector
-from ..selector.gain import gain_over_vendor
+from ..selector.choosing.dispatch import Selector
 from ..selector.store.records import times_of
-from ..selector.terminal import printable
+from ..selector.text.terminal import printable
+from ..selector.training.gain import gain_over_vendor
 from ._output import echo
 from ._shared import DeviceName, print_outcome, read_problems
 from .workload import Layout, Sizes
@@ -56,8 +56,8 @@ def tune(
     if if_needed and (model := selector.model(device)) and model.device == selector.device(device):
         echo(f"{model.device.name} has a model.")
         return
+    from ..selector.profiling.tuning import profiling_share
     from ..selector.training.promotion import retrain
-    from ..selector.tuning import profiling_share
 
     for timed in _profile(selector, device, calls, profiling_share(budget), seed, ray, suites=True):
         with Console(stderr=True).status("Training"):
@@ -77,7 +77,7 @@ def profile(
     layout: Layout = None,
 ) -> None:
     """Check and time kernels: on a workload, or else on the built-in suites."""
-    from ..selector.tuning import check_budget
+    from ..selector.profiling.tuning import check_budget
 
     selector, calls = Selector(), read_problems(workloads or [], size, layout)
     for timed in _profile(
@@ -96,8 +96,8 @@ def _profile(
     suites: bool,
 ) -> list[Device]:
     from ..selector.profiling.profiler import profile
+    from ..selector.profiling.tuning import local_device
     from ..selector.training.curriculum import Curriculum
-    from ..selector.tuning import local_device
 
     store = selector.store()
 

@@ -12,8 +12,8 @@ from ..kernels.constraints import Constraints
 from ..kernels.devices import Device
 from ..kernels.kernel import Kernel
 from ..kernels.problems import Problem
-from ..selector.choice import Alternative, Choice
-from ..selector.dispatch import default_selector
+from ..selector.choosing.choice import Alternative, Choice
+from ..selector.choosing.dispatch import default_selector
 
 _TF32_ERROR = 1e-3
 # oneDNN allocates its result, which is then copied, and generates code for each new size.

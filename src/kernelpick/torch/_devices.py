@@ -16,7 +16,7 @@ from ..kernels import affinity, registry
 from ..kernels.cpu.host import with_threads
 from ..kernels.devices import Device
 from ..kernels.errors import KernelpickWarning
-from ..selector.dispatch import default_selector
+from ..selector.choosing.dispatch import default_selector
 
 _with_threads = functools.cache(with_threads)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..kernels.plans import Plan
 from ..kernels.problems import Shape
-from ..selector.choice import Choice
+from ..selector.choosing.choice import Choice
 
 
 def _as_given(*operands: Tensor) -> Sequence[Tensor | None]:

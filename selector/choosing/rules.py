@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from .. import _native
-from ..kernels import registry
-from ..kernels.constraints import ANY_ERROR
-from ..kernels.devices import Device
-from ..kernels.errors import NoKernelError
-from ..kernels.fields import Fields
-from ..kernels.problems import Problem
+from ... import _native
+from ...kernels import registry
+from ...kernels.constraints import ANY_ERROR
+from ...kernels.devices import Device
+from ...kernels.errors import NoKernelError
+from ...kernels.fields import Fields
+from ...kernels.problems import Problem
+from ..store.records import Rule
 from .dispatch import DeviceLike, Selector
-from .store.records import Rule
 
 
 def pin(

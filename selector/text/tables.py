@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from ..kernels.errors import DataError
+from ...kernels.errors import DataError
 from .destinations import open_destination
 from .terminal import printable, printable_on_terminal
 

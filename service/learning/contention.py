@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from ..kernels.affinity import allowed_cpus
+from ...kernels.affinity import allowed_cpus
 
 _SAMPLE_S = 0.25
 

@@ -10,27 +10,27 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..kernels import registry
-from ..kernels.devices import Device
-from ..kernels.errors import KernelpickError, NoKernelError
-from ..kernels.kernel import Kernel
-from ..kernels.operations import OPERATIONS
-from ..kernels.problems import Problem
-from ..selector.choice import Choice
-from ..selector.profiling.profiler import profile
-from ..selector.profiling.worker import KernelFailure, Worker
-from ..selector.store.demand import KEPT, most_asked
-from ..selector.store.engine import DatabaseError
-from ..selector.store.records import Timing
-from ..selector.training.promotion import retrain
-from ..selector.workloads.sampler import Task
-from . import children, metrics
-from .capacity import is_full, limited_store
+from ...kernels import registry
+from ...kernels.devices import Device
+from ...kernels.errors import KernelpickError, NoKernelError
+from ...kernels.kernel import Kernel
+from ...kernels.operations import OPERATIONS
+from ...kernels.problems import Problem
+from ...selector.choosing.choice import Choice
+from ...selector.profiling.profiler import profile
+from ...selector.profiling.worker import KernelFailure, Worker
+from ...selector.store.demand import KEPT, most_asked
+from ...selector.store.engine import DatabaseError
+from ...selector.store.records import Timing
+from ...selector.training.promotion import retrain
+from ...selector.workloads.sampler import Task
+from .. import children, metrics
+from ..capacity import is_full, limited_store
+from ..logs import event
+from ..selecting.device_selectors import DeviceSelectors
+from ..settings import Settings, variable
 from .contention import SchedulerTimes, free_cpus
-from .device_selectors import DeviceSelectors
-from .logs import event
 from .run_lock import RunLock
-from .settings import Settings, variable
 
 _ROUND_S = 30.0  # A round of profiling ends after this long, and demand is then read again.
 _SURE = 0.99  # A problem is not profiled if the model has this much confidence in its choice.

@@ -3,9 +3,9 @@
 import json
 from typing import NamedTuple
 
-from ..kernels.errors import DeviceError, KernelpickError
-from ..selector.store.engine import DatabaseError
-from .settings import Settings, variable
+from ...kernels.errors import DeviceError, KernelpickError
+from ...selector.store.engine import DatabaseError
+from ..settings import Settings, variable
 
 
 class Refusal(KernelpickError):

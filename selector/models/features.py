@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _native
-from ..kernels.operations import OPERATIONS
-from ..kernels.problems import Problem
+from ... import _native
+from ...kernels.operations import OPERATIONS
+from ...kernels.problems import Problem
 
 
 def feature_names(op: str) -> list[str]:

@@ -6,9 +6,9 @@ import http
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from .logs import event
+from ..logs import event
+from ..settings import Settings
 from .refusals import Refusal, reply_to
-from .settings import Settings
 
 _MAX_HEADER_BYTES = 1 << 16
 _MAX_HEADER_S = 30.0

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..kernels import registry
-from ..kernels.constraints import DEFAULT
-from ..kernels.problems import Problem
-from .choice import Choice
-from .state import State
-from .store.records import times_of
+from ...kernels import registry
+from ...kernels.constraints import DEFAULT
+from ...kernels.problems import Problem
+from ..choosing.choice import Choice
+from ..choosing.state import State
+from ..store.records import times_of
 
 
 class Gain(NamedTuple):

@@ -8,15 +8,15 @@ from typing import Any
 
 import msgspec
 
-from ..kernels.constraints import DEFAULT, Constraints
-from ..kernels.errors import KernelpickError
-from ..kernels.operations import problem_from_dict
-from . import metrics
+from ...kernels.constraints import DEFAULT, Constraints
+from ...kernels.errors import KernelpickError
+from ...kernels.operations import problem_from_dict
+from .. import metrics
+from ..http.messages import BatchRequest, SelectOptions, SelectRequest, decode
+from ..http.refusals import check_limit
+from ..settings import Settings
 from .demand import Answer, Tally
 from .device_selectors import DeviceSelectors
-from .messages import BatchRequest, SelectOptions, SelectRequest, decode
-from .refusals import check_limit
-from .settings import Settings
 
 CAPACITY = 16384
 _LONGEST_KEY = 1024

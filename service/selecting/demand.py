@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ..kernels.problems import Problem
-from ..selector.store.demand import add_demand
-from ..selector.store.engine import Database
+from ...kernels.problems import Problem
+from ...selector.store.demand import add_demand
+from ...selector.store.engine import Database
 
 CAPACITY = 8192
 _SAVED_AT_ONCE = 256

@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..kernels import registry
-from ..kernels.devices import Device
-from ..kernels.errors import DataError
-from ..kernels.operations import problem_from_dict
-from ..kernels.problems import Problem
+from ...kernels import registry
+from ...kernels.devices import Device
+from ...kernels.errors import DataError
+from ...kernels.operations import problem_from_dict
+from ...kernels.problems import Problem
+from ..store.collector import check_name
+from ..store.records import current_version
+from ..store.unknown import unknown_part, warn_of_unknown
+from ..text.tables import read_lines, replacing
 from .state import warn
-from .store.collector import check_name
-from .store.records import current_version
-from .store.unknown import unknown_part, warn_of_unknown
-from .tables import read_lines, replacing
 
 FORMAT = 1
 

@@ -4,16 +4,16 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .. import _native
-from ..kernels import registry
-from ..kernels.constraints import ANY_ERROR, DEFAULT, Constraints
-from ..kernels.errors import NoKernelError
-from ..kernels.operations import OPERATIONS
-from ..kernels.problems import Problem
+from ... import _native
+from ...kernels import registry
+from ...kernels.constraints import ANY_ERROR, DEFAULT, Constraints
+from ...kernels.errors import NoKernelError
+from ...kernels.operations import OPERATIONS
+from ...kernels.problems import Problem
+from ..store.records import Timing
 from .choice import Alternative, Choice, best_of
 from .frozen import Frozen
 from .state import State, is_here, warn
-from .store.records import Timing
 
 
 class Request(NamedTuple):

@@ -7,12 +7,12 @@ import msgspec
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 
-from ..kernels.dtypes import STORAGE
-from ..kernels.operations import OPERATIONS
-from ..kernels.problems import LAYOUTS
-from ..selector.choice import Choice
+from ...kernels.dtypes import STORAGE
+from ...kernels.operations import OPERATIONS
+from ...kernels.problems import LAYOUTS
+from ...selector.choosing.choice import Choice
+from ..jobs.tensors import DTYPES
 from . import messages
-from .jobs.tensors import DTYPES
 
 Schema = dict[str, Any]
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from .. import _native
+from ... import _native
 
 Source = Literal["pinned", "measured", "model", "heuristic"]
 

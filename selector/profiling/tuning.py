@@ -2,11 +2,11 @@
 
 import math
 
-from ..kernels.devices import Device
-from ..kernels.errors import DeviceError
-from ..kernels.fields import Fields
-from .dispatch import DeviceLike, Selector
-from .state import is_here
+from ...kernels.devices import Device
+from ...kernels.errors import DeviceError
+from ...kernels.fields import Fields
+from ..choosing.dispatch import DeviceLike, Selector
+from ..choosing.state import is_here
 
 MAX_BUDGET_S = 7 * 24 * 3600
 

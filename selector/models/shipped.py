@@ -5,13 +5,13 @@ import json
 from importlib import resources
 from pathlib import Path
 
-from ..kernels.devices import device_name
-from ..kernels.errors import DataError
+from ...kernels.devices import device_name
+from ...kernels.errors import DataError
+from ..store.files import read_timing_files
+from ..store.records import Timings
+from ..store.timings_csv import write_timings
+from ..text.tables import replacing
 from .model import Model
-from .store.files import read_timing_files
-from .store.records import Timings
-from .store.timings_csv import write_timings
-from .tables import replacing
 
 MODEL_SUFFIX = ".model.json.gz"
 TIMINGS_SUFFIX = ".timings.csv.xz"

@@ -14,15 +14,15 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from .. import _native
-from ..kernels import registry
-from ..kernels.devices import Device
-from ..kernels.errors import DataError, DeviceError
-from ..kernels.operations import OPERATIONS, problem_from_dict
-from ..kernels.problems import Problem
+from ... import _native
+from ...kernels import registry
+from ...kernels.devices import Device
+from ...kernels.errors import DataError, DeviceError
+from ...kernels.operations import OPERATIONS, problem_from_dict
+from ...kernels.problems import Problem
+from ..store.collector import check_name
+from ..store.unknown import unknown_part, warn_of_unknown
 from .features import feature_names
-from .store.collector import check_name
-from .store.unknown import unknown_part, warn_of_unknown
 
 FORMAT = 1
 MAX_BYTES = 64 << 20  # Of JSON.

@@ -9,22 +9,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..kernels import registry
-from ..kernels.constraints import DEFAULT, Constraints
-from ..kernels.devices import Device
-from ..kernels.errors import DataError, DeviceError
-from ..kernels.fields import Fields
-from ..kernels.problems import Problem
+from ...kernels import registry
+from ...kernels.constraints import DEFAULT, Constraints
+from ...kernels.devices import Device
+from ...kernels.errors import DataError, DeviceError
+from ...kernels.fields import Fields
+from ...kernels.problems import Problem
+from ..models.model import Model
+from ..store.location import default_location
+from ..store.records import Rule, Timing, Timings
 from .choice import Choice
 from .chooser import Chooser, Request
 from .frozen import Frozen, frozen_by_environment
-from .model import Model
 from .state import State, existing_store, open_store, read_state, warn
-from .store.location import default_location
-from .store.records import Rule, Timing, Timings
 
 if TYPE_CHECKING:
-    from .store.database import Store
+    from ..store.database import Store
 
 CACHED_CHOICES = 8192  # For each device.
 MAX_DEVICES = 64
@@ -240,7 +240,7 @@ def default_selector() -> Selector:
     """The process's own. `default_selector.cache_clear()` makes the next call start afresh."""
     measuring = os.environ.get("KERNELPICK_MEASURE") or "0"
     if Fields("select").one_of("KERNELPICK_MEASURE", measuring, ("0", "1")) == "1":
-        from .profiling.refine import MeasuringSelector
+        from ..profiling.refine import MeasuringSelector
 
         selector: Selector = MeasuringSelector()
     else:

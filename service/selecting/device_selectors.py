@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from ..kernels import registry
-from ..kernels.devices import Device
-from ..kernels.errors import DataError, DeviceError
-from ..selector.dispatch import Selector
-from ..selector.frozen import frozen_by_environment
-from ..selector.model import Model
-from ..selector.store import schema
-from ..selector.store.database import Store
-from ..selector.store.engine import Database, DatabaseError
-from .logs import event
-from .settings import Settings
+from ...kernels import registry
+from ...kernels.devices import Device
+from ...kernels.errors import DataError, DeviceError
+from ...selector.choosing.dispatch import Selector
+from ...selector.choosing.frozen import frozen_by_environment
+from ...selector.models.model import Model
+from ...selector.store import schema
+from ...selector.store.database import Store
+from ...selector.store.engine import Database, DatabaseError
+from ..logs import event
+from ..settings import Settings
 
 # While another process writes without pause, at most this share of the time goes to reloading.
 _RELOAD_SHARE = 0.1

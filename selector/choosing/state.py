@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..kernels import registry
-from ..kernels.devices import Device
-from ..kernels.errors import DataError, DeviceError, KernelpickWarning
-from ..kernels.problems import Problem
-from . import shipped
-from .model import Model
-from .store.records import Rule, Timing
-from .terminal import printable
+from ...kernels import registry
+from ...kernels.devices import Device
+from ...kernels.errors import DataError, DeviceError, KernelpickWarning
+from ...kernels.problems import Problem
+from ..models import shipped
+from ..models.model import Model
+from ..store.records import Rule, Timing
+from ..text.terminal import printable
 
 if TYPE_CHECKING:
-    from .store.database import Store
+    from ..store.database import Store
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def is_here(device: Device) -> bool:
 
 
 def open_store(location: str | Path) -> "Store":
-    from .store.database import Store  # SQLAlchemy takes longer to import than all the rest.
+    from ..store.database import Store  # SQLAlchemy takes longer to import than all the rest.
 
     return Store(location)
 

@@ -11,12 +11,12 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..kernels.errors import KernelpickError
-from ..selector.store.engine import DatabaseError
-from . import metrics
-from .logs import event
+from ...kernels.errors import KernelpickError
+from ...selector.store.engine import DatabaseError
+from .. import metrics
+from ..logs import event
+from ..settings import Settings, is_loopback
 from .refusals import Refusal, Reply, reply_to
-from .settings import Settings, is_loopback
 
 Headers = Mapping[bytes, bytes]
 Select = Callable[[Headers, Receive], Awaitable[bytes]]

@@ -1,0 +1,1 @@
+"""Answers selects from memory: pins, measurements, the model, and estimates."""

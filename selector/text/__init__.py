@@ -1,0 +1,1 @@
+"""Reads and writes text for people: files, tables and terminals."""

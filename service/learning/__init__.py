@@ -1,0 +1,1 @@
+"""Times what is asked most while the machine is idle, and retrains."""
