@@ -33,7 +33,7 @@ def serve() -> None:
         if settings.workers > 1 or settings.learn:
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
         if settings.learn:
-            stack.enter_context(children.kept_running("learner"))
+            stack.enter_context(children.kept_running("learning.learner"))
         # Once it has drained, uvicorn raises the signal again, which by default would kill us.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         stack.enter_context(contextlib.suppress(KeyboardInterrupt))
