@@ -10,7 +10,7 @@ import numpy as np
 import public
 
 from kernelpick.selector.training.scoring import splits
-from kernelpick.selector.training.trainer import Course, in_parallel
+from kernelpick.selector.training.trainer import TrainingSet, in_parallel
 
 TARGETS = {"mi300x": 0.976, "gfx1030": 0.967, "cudnn-v100": 0.97}
 TOP_TWO_TARGET = 0.99
@@ -19,7 +19,7 @@ TOP_TWO_TARGET = 0.99
 def whole_files(folder: Path) -> list[bool]:
     met = []
     for name in public.names(folder, "*-test"):
-        ranker = Course(public.dataset(folder, f"{name}-train")).fit()
+        ranker = TrainingSet(public.dataset(folder, f"{name}-train")).fit()
         first, both = public.scores(ranker, public.timings(folder, f"{name}-test"))
         met.append(public.check(f"{name}, whole training file", first, TARGETS.get(name)))
         met.append(public.check(f"{name}, timing the top two", both, TOP_TWO_TARGET))
@@ -31,8 +31,10 @@ def cudnn(folder: Path) -> list[bool]:
     met, names = [], public.names(folder, "cudnn-*")
     for name in names:
         others = [public.dataset(folder, other) for other in names if other != name]
-        course = Course(public.dataset(folder, name), others)
-        folds = in_parallel(lambda split, c=course: c.test(*split)[0], splits(course.data, 5))
+        training_set = TrainingSet(public.dataset(folder, name), others)
+        folds = in_parallel(
+            lambda split, c=training_set: c.test(*split)[0], splits(training_set.data, 5)
+        )
         mean = np.concatenate([picks.scores for picks in folds]).mean()
         met.append(public.check(f"{name}, layers held out", mean, TARGETS.get(name)))
     return met

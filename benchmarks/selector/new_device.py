@@ -12,7 +12,7 @@ import numpy as np
 import public
 
 from kernelpick.selector.training.replay import replay
-from kernelpick.selector.training.trainer import Course, in_parallel, without
+from kernelpick.selector.training.trainer import TrainingSet, in_parallel, without
 
 TARGETS = {"mi300x": 0.95, "gfx1030": 0.93}
 TARGET_BUDGET = 500
@@ -28,10 +28,10 @@ def trials(folder: Path, name: str, budget: int, seeds: int) -> np.ndarray:
 
     def trial(seed: int) -> list[float]:
         drawn = data[np.random.default_rng(seed).permutation(len(data))[:budget]]
-        helped = Course(drawn, others)
+        helped = TrainingSet(drawn, others)
         *_, chosen = replay(data, budget, helped.sources(), seed)
-        courses = Course(drawn), helped, Course(data[chosen], others)
-        return [public.scores(course.fit(), test)[0] for course in courses]
+        training_sets = TrainingSet(drawn), helped, TrainingSet(data[chosen], others)
+        return [public.scores(training_set.fit(), test)[0] for training_set in training_sets]
 
     return np.array(in_parallel(trial, range(seeds)))
 

@@ -15,7 +15,7 @@ import public
 from kernelpick.kernels.problems import Problem
 from kernelpick.selector.training.dataset import Dataset, datasets
 from kernelpick.selector.training.scoring import Picks, splits
-from kernelpick.selector.training.trainer import courses, in_parallel
+from kernelpick.selector.training.trainer import in_parallel, training_sets
 from kernelpick.selector.workloads.sampler import suite
 
 TARGET_MEAN, TARGET_P10 = 0.98, 0.94
@@ -48,10 +48,12 @@ def main() -> None:
     parser.add_argument("timings", type=Path)
     parser.add_argument("--again", type=Path, help="what retime.py wrote")
     options = parser.parse_args()
-    plan = courses(public.of_a_tune(options.timings))
-    folds = [(course, split) for course in plan for split in splits(course.data, 5)]
+    sets = training_sets(public.of_a_tune(options.timings))
+    folds = [
+        (training_set, split) for training_set in sets for split in splits(training_set.data, 5)
+    ]
     picks = named(in_parallel(lambda fold: fold[0].test(*fold[1])[0], folds))
-    tuned, layers = [course.data for course in plan], {task.problem for task in suite()}
+    tuned, layers = [training_set.data for training_set in sets], {task.problem for task in suite()}
     estimated = named([Picks.of(data, np.nan_to_num(data.estimated_scores())) for data in tuned])
     print("| picks | problems | mean | 10th percentile |\n" + "| --- " * 4 + "|")
     scores = report("the model", picks, tuned)

@@ -25,15 +25,15 @@ from kernelpick.selector.profiling.profiler import Progress, profile
 from kernelpick.selector.store.database import Store
 from kernelpick.selector.store.records import Timings
 from kernelpick.selector.training.promotion import retrain, submit
-from kernelpick.selector.workloads.sampler import Task
+from kernelpick.selector.workloads.sampler import ProfilingTask
 
 VICTIMS = ("profiling", "import", "promotion")
 CPU = registry.backend("cpu").device()
 
 
-def products(seed: int) -> list[Task]:
+def products(seed: int) -> list[ProfilingTask]:
     rng = random.Random(seed)
-    return [Task(Matmul(*(rng.randint(1, 200) for _ in "mnk"))) for _ in range(5000)]
+    return [ProfilingTask(Matmul(*(rng.randint(1, 200) for _ in "mnk"))) for _ in range(5000)]
 
 
 def counted(store: Store, device: str) -> dict[str, int]:

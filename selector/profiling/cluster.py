@@ -21,7 +21,7 @@ from ...kernels.kernel import Kernel
 from ...kernels.problems import Problem
 from ..store.database import Store
 from ..store.records import Timing
-from ..workloads.sampler import Task
+from ..workloads.sampler import ProfilingTask
 from .profiler import Progress, Shortlist, profile
 from .worker import KernelFailure, Worker
 
@@ -35,7 +35,7 @@ def profile_on_cluster(
     address: str,
     store: Store,
     backend_name: str,
-    tasks_for: Callable[[Device], Iterable[Task]],
+    tasks_for: Callable[[Device], Iterable[ProfilingTask]],
     budget_s: float,
     report: Callable[[Progress], None] = lambda progress: None,
     shortlist_for: Callable[[Device], Shortlist] = lambda device: lambda problem, kernels: kernels,
@@ -90,14 +90,14 @@ def _device_count(node: dict[str, Any], backend_name: str) -> int:
 class _TaskQueue:
     """One kind of device's tasks, for many threads. Each problem is handed out once."""
 
-    def __init__(self, tasks: Iterable[Task]) -> None:
+    def __init__(self, tasks: Iterable[ProfilingTask]) -> None:
         self._tasks, self._lock = iter(tasks), threading.Lock()
         self._seen: set[Problem] = set()
         self._ever_returned: set[Problem] = set()
-        self.returned: list[Task] = []
+        self.returned: list[ProfilingTask] = []
         self.passed_over: list[tuple[Problem, str]] = []
 
-    def give_back(self, task: Task, cause: str) -> None:
+    def give_back(self, task: ProfilingTask, cause: str) -> None:
         """Offers the task of a lost node to the others. A problem that has cost two nodes is
         probably itself the cause, and is passed over before it costs them all."""
         with self._lock:
@@ -107,7 +107,7 @@ class _TaskQueue:
                 self._ever_returned.add(task.problem)
                 self.returned.append(task)
 
-    def take(self) -> Task | None:
+    def take(self) -> ProfilingTask | None:
         with self._lock:
             if self.returned:
                 return self.returned.pop()
@@ -122,7 +122,7 @@ class _ClusterRun:
     def __init__(
         self,
         store: Store,
-        tasks_for: Callable[[Device], Iterable[Task]],
+        tasks_for: Callable[[Device], Iterable[ProfilingTask]],
         shortlist_for: Callable[[Device], Shortlist],
         budget_s: float,
     ) -> None:
@@ -183,7 +183,7 @@ class _ClusterRun:
                 self.queues[device] = _TaskQueue(self._tasks_for(device))
         queue, in_hand, attempt = self.queues[device], None, object()
 
-        def tasks() -> Iterator[Task]:
+        def tasks() -> Iterator[ProfilingTask]:
             nonlocal in_hand
             while not self.stopped.is_set() and (in_hand := queue.take()):
                 yield in_hand

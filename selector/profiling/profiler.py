@@ -14,7 +14,7 @@ from ...kernels.kernel import Kernel
 from ...kernels.problems import Problem
 from ..store.database import Store
 from ..store.records import Timing, Timings, times_of
-from ..workloads.sampler import Task
+from ..workloads.sampler import ProfilingTask
 from .measure import contenders
 from .worker import KernelFailure, Worker
 
@@ -41,7 +41,7 @@ Shortlist = Callable[[Problem, list[Kernel[Any]]], list[Kernel[Any]]]
 def profile(
     store: Store,
     device: Device,
-    tasks: Iterable[Task],
+    tasks: Iterable[ProfilingTask],
     budget_s: float,
     report: Callable[[Progress], None] = lambda progress: None,
     kernels: Sequence[Kernel[Any]] | None = None,
@@ -59,7 +59,9 @@ def profile(
     with worker or Worker(device) as worker:
         run = _Run(store, device, worker, budget_s, patience_s)
         stored = store.timings(device.name).current().rows
-        disturbed: deque[tuple[Task, list[Kernel[Any]], float]] = deque(maxlen=_MAX_DISTURBED)
+        disturbed: deque[tuple[ProfilingTask, list[Kernel[Any]], float]] = deque(
+            maxlen=_MAX_DISTURBED
+        )
         for task in tasks:
             if run.out_of_time():
                 break
@@ -111,7 +113,7 @@ class _Run:
         self.progress.out_of_time |= time.monotonic() >= self._deadline
         return self.progress.out_of_time
 
-    def measure(self, task: Task, kernels: list[Kernel[Any]]) -> list[Timing]:
+    def measure(self, task: ProfilingTask, kernels: list[Kernel[Any]]) -> list[Timing]:
         rows: list[Timing] = []
         try:
             measure_around_failures(
@@ -128,7 +130,7 @@ class _Run:
         self.progress.elapsed_s = time.monotonic() - self._start
         return rows
 
-    def noise(self, task: Task, kernels: list[Kernel[Any]], rows: list[Timing]) -> float:
+    def noise(self, task: ProfilingTask, kernels: list[Kernel[Any]], rows: list[Timing]) -> float:
         """The finalists' median spread. A spell can also slow every repeat alike, which shows only
         against the estimates: then it is how many times too slow the winner was."""
         if not (times := times_of(rows)):
@@ -139,7 +141,7 @@ class _Run:
             return excess
         return statistics.median([row.spread or 0 for row in rows if (row.repeats or 0) > 2] or [0])
 
-    def keep(self, task: Task, rows: list[Timing]) -> None:
+    def keep(self, task: ProfilingTask, rows: list[Timing]) -> None:
         if rows:
             networks = {task.problem: task.network} if task.network else {}
             self._store.add([Timings(self._device, {task.problem: rows}, networks)], replace=True)

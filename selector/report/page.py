@@ -6,11 +6,11 @@ from importlib import resources
 
 import numpy as np
 
-from ...kernels import registry
+from ...kernels.devices import Device
 from ...kernels.operations import problem_from_dict
 from ..models.model import Model
 from ..store.unknown import unknown_part
-from ..text.figures import card_rows, shown
+from ..text.figures import card_rows, held_out_caveat, shown
 from ..training.dataset import Array, Dataset
 from ..workloads.summary import label
 from . import charts, winners
@@ -26,8 +26,11 @@ _HEADLINE = {
 }
 
 
-def render(model: Model, datasets: Sequence[Dataset], curve: Sequence[tuple[int, float]]) -> str:
-    """`datasets` are the timings of the model's device, and `curve` is its learning curve."""
+def render(
+    model: Model, datasets: Sequence[Dataset], curve: Sequence[tuple[int, float]], asked: Device
+) -> str:
+    """`datasets` are the timings of the model's device, and `curve` is its learning curve. `asked`
+    is the device that the report is for, which may only borrow the model."""
     card, name = model.card, escape(model.device.name)
     sections = [_card(model), _losses(model), _curve(curve), _noise(model, datasets)]
     sections += [*winners.sections(model, datasets), _worst(model)]
@@ -36,7 +39,7 @@ def render(model: Model, datasets: Sequence[Dataset], curve: Sequence[tuple[int,
         for key, text in _HEADLINE.items()
         if shown(card, key)
     ]
-    notices = "".join(f'<p class="notice">{escape(text)}</p>' for text in _caveats(model))
+    notices = "".join(f'<p class="notice">{escape(text)}</p>' for text in _caveats(model, asked))
     style = resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")
     return f"""<!doctype html>
 <html lang="en">
@@ -59,23 +62,16 @@ oracle's time divided by its own, so 100% is the best possible. The model learnt
 """
 
 
-def _caveats(model: Model) -> Iterator[str]:
+def _caveats(model: Model, asked: Device) -> Iterator[str]:
     """What a reader must know before believing the figures."""
-    device, here = model.device, registry.backend("cpu").device()
-    if device.backend == here.backend and device.name != here.name:
+    if model.device.name != asked.name:
         yield (
-            f"These figures were measured on {device.name}, and may not hold on {here.name}, "
-            "where this page was written. An untuned processor borrows another's model; "
-            "“kernelpick tune” gives it a model and a report of its own."
+            f"These figures were measured on {model.device.name}, and may not hold on "
+            f"{asked.name}, which borrows that device's model. Running “kernelpick tune” on it "
+            "gives it a model and a report of its own."
         )
-    # An imported device starts from other devices' timings, and the held-out layers are taken out
-    # of those. Any other starts from a finished model, out of which nothing can be taken.
-    if device.backend and model.card["tested"] and (lenders := model.card["started_from"]):
-        yield (
-            f"Training started from the model of {', '.join(lenders)}, which may have seen the "
-            "held-out networks, so a network that is new to both may score lower. The learning "
-            "curve and “kernelpick evaluate” leave that model out."
-        )
+    if caveat := held_out_caveat(model.device, model.card):
+        yield f"{caveat} The learning curve and “kernelpick evaluate” leave that model out."
 
 
 def _histogram(values: Array, x_title: str, y_title: str) -> str:
@@ -91,7 +87,7 @@ def _card(model: Model) -> str:
         return section("Report card", "There are too few layers to hold any out.")
     columns = {"all": card} | (card["ops"] if len(card["ops"]) > 1 else {})
     note = f"The best single kernel for each operation: {card['best_single_kernel']}."
-    if card["started_from"] and not model.device.backend:
+    if card["started_from"] and model.device.imported:
         lenders = ", ".join(card["started_from"])
         note += f" Training also drew on the timings of {lenders}, less the held-out layers."
     return section(

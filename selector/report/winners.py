@@ -36,7 +36,7 @@ def sections(model: Model, datasets: Sequence[Dataset]) -> list[str]:
 def _families(data: Dataset) -> list[str]:
     """Of each problem's winner. An imported kernel is a family by itself."""
     names = [data.kernels[column] for column in columns(data)]
-    return [registry.kernel(name).family for name in names] if data.device.backend else names
+    return names if data.device.imported else [registry.kernel(name).family for name in names]
 
 
 def _shares(families: Sequence[str], colours: Mapping[str, str]) -> list[tuple[str, str, float]]:

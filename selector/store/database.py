@@ -202,10 +202,10 @@ class Store:
         # The count starts from the clock, so a device that is removed and stored again never
         # shows a count that a service has already seen.
         insert = self.database.insert(schema.devices).values(**row, changes=time.time_ns() // 1000)
-        if device.backend:
-            connection.execute(insert.on_conflict_do_update(index_elements=["name"], set_=row))
-        else:
+        if device.imported:
             connection.execute(insert.on_conflict_do_nothing())
+        else:
+            connection.execute(insert.on_conflict_do_update(index_elements=["name"], set_=row))
         count = sa.update(schema.devices).values(changes=schema.devices.c.changes + 1)
         connection.execute(count.filter_by(name=device.name))
         return int(connection.execute(sa.select(_id_of(device.name))).scalar_one())

@@ -35,7 +35,7 @@ def write_timings(file: IO[str], devices: Iterable[Timings]) -> None:
 def _rows(timings: Timings, columns: Sequence[str]) -> Iterator[Sequence[object]]:
     description = timings.device.to_dict()
     shared: dict[str, object] = {"device": description.pop("name")}
-    if timings.device.backend:
+    if not timings.device.imported:
         shared["device_description"] = json.dumps(description, separators=(",", ":"))
     for problem, rows in timings.rows.items():
         cells = shared | problem_cells(problem) | {"network": timings.networks.get(problem)}

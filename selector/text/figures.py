@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...kernels.devices import Device
+
 _FIGURES = {
     "tested": ("held-out problems", "{:,}"),
     "mean": ("percent of the oracle, mean", "{:.1%}"),
@@ -26,3 +28,17 @@ def card_rows(columns: Sequence[Mapping[str, Any]]) -> list[list[str]]:
     """A label and a cell for each column, of the figures that any has."""
     rows = [[label, *(shown(c, name) for c in columns)] for name, (label, _) in _FIGURES.items()]
     return [row for row in rows if any(row[1:])]
+
+
+def held_out_caveat(device: Device, card: Mapping[str, Any]) -> str:
+    """Why the figures of a device's card may be too good, if they may.
+
+    An imported device starts from other devices' timings, and the held-out layers are taken out of
+    those. Any other starts from a finished model, out of which nothing can be taken.
+    """
+    if device.imported or not card["tested"] or not card["started_from"]:
+        return ""
+    return (
+        f"Training started from the model of {', '.join(card['started_from'])}, which may have "
+        "seen the held-out networks, so a network that is new to both may score lower."
+    )

@@ -14,18 +14,18 @@ from . import card
 from .dataset import Array
 from .scoring import Picks, splits
 from .teacher import Standardiser
-from .trainer import Course, in_parallel
+from .trainer import TrainingSet, in_parallel
 
 _CURVE = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)
 
-Method = Callable[[Course, Array, Array], Picks]
+Method = Callable[[TrainingSet, Array, Array], Picks]
 
 
 def _regressing(make: Callable[[int], Any]) -> Method:
     """Each regresses the kernels' scores, as ours does, which beats classifying the winner."""
 
-    def method(course: Course, train: Array, test: Array) -> Picks:
-        known, held_out = course.data[train], course.data[test]
+    def method(training_set: TrainingSet, train: Array, test: Array) -> Picks:
+        known, held_out = training_set.data[train], training_set.data[test]
         standardise, targets = Standardiser(known), np.nan_to_num(known.scores)
         regressor = make(len(known)).fit(
             standardise(known), targets if targets.shape[1] > 1 else targets[:, 0]
@@ -35,14 +35,14 @@ def _regressing(make: Callable[[int], Any]) -> Method:
     return method
 
 
-def _single(course: Course, train: Array, test: Array) -> Picks:
-    known = course.data[train]
+def _single(training_set: TrainingSet, train: Array, test: Array) -> Picks:
+    known = training_set.data[train]
     totals = np.nansum(known.scores * known.allowed, axis=0)
-    return Picks.of(course.data[test], np.tile(totals, (len(test), 1)))
+    return Picks.of(training_set.data[test], np.tile(totals, (len(test), 1)))
 
 
-def _estimate(course: Course, train: Array, test: Array) -> Picks:
-    held_out = course.data[test]
+def _estimate(training_set: TrainingSet, train: Array, test: Array) -> Picks:
+    held_out = training_set.data[test]
     return Picks.of(held_out, np.nan_to_num(held_out.estimated_scores()))
 
 
@@ -63,31 +63,33 @@ METHODS: dict[str, Method] = {
         )
     ),
     "neural network": _regressing(_network),
-    "XGBoost": lambda course, train, test: course.test(train, test)[0],
+    "XGBoost": lambda training_set, train, test: training_set.test(train, test)[0],
 }
 
 
-def compare(plan: Sequence[Course]) -> dict[str, dict[str, Any]]:
+def compare(sets: Sequence[TrainingSet]) -> dict[str, dict[str, Any]]:
     """Each method's figures. Imported kernels have no analytic estimate, so that one is empty."""
-    folds = [(course, *split) for course in plan for split in splits(course.data)]
+    folds = [(training_set, *split) for training_set in sets for split in splits(training_set.data)]
     results = {}
     with warnings.catch_warnings(category=ConvergenceWarning, action="ignore"):
         for name, method in METHODS.items():
-            possible = method is not _estimate or plan[0].data.device.backend
+            possible = method is not _estimate or not sets[0].data.device.imported
             parts = in_parallel(lambda fold, run=method: run(*fold), folds if possible else [])  # type: ignore[misc]
             results[name] = card.figures(parts)
     return results
 
 
-def learning_curve(plan: Sequence[Course]) -> list[tuple[int, float]]:
+def learning_curve(sets: Sequence[TrainingSet]) -> list[tuple[int, float]]:
     """The mean score on one held-out fold, by the number of problems trained on."""
-    folds = [(course, *split) for course in plan for split in splits(course.data)[:1]]
+    folds = [
+        (training_set, *split) for training_set in sets for split in splits(training_set.data)[:1]
+    ]
 
     def point(share: float) -> tuple[int, float]:
         parts, count = [], 0
-        for course, train, test in folds:
+        for training_set, train, test in folds:
             some = np.random.default_rng(0).permutation(train)[: max(1, round(share * len(train)))]
-            parts.append(course.test(some, test)[0])
+            parts.append(training_set.test(some, test)[0])
             count += len(some)
         return count, card.figures(parts)["mean"]
 

@@ -70,7 +70,7 @@ def _best_single(parts: Sequence[Picks]) -> tuple[str, float]:
 def _over_vendor(part: Picks) -> Array:
     """Speed-ups over the fastest vendor library, where both were timed."""
     data = part.data
-    if not data.device.backend:
+    if data.device.imported:
         return np.empty(0)
     vendors = [registry.kernel(name).family == "vendor" for name in data.kernels]
     theirs = np.fmin.reduce(np.where(data.allowed & vendors, data.times, np.nan), axis=1)

@@ -19,7 +19,7 @@ from ...kernels.problems import Problem
 from ..choosing.dispatch import Selector
 from ..models.features import feature_row
 from ..store.records import Timings
-from ..workloads.sampler import Task, tasks
+from ..workloads.sampler import ProfilingTask, tasks
 from .dataset import datasets, describe
 
 _FIRST_ROUND = 120
@@ -38,7 +38,7 @@ class Curriculum:
         self._selector, self._device, self._calls = selector, device, calls
         self._seed, self._model = seed, selector.model(device)
 
-    def workload(self) -> list[Task]:
+    def workload(self) -> list[ProfilingTask]:
         """First the problems on which a wrong pick is likeliest to cost most time."""
 
         def at_stake(problem: Problem) -> float:
@@ -49,9 +49,11 @@ class Curriculum:
             doubt = 1.1 - (choice.confidence or 0)
             return self._calls[problem] * (choice.predicted_ms or 0) * doubt
 
-        return [Task(problem) for problem in sorted(self._calls, key=at_stake, reverse=True)]
+        return [
+            ProfilingTask(problem) for problem in sorted(self._calls, key=at_stake, reverse=True)
+        ]
 
-    def everything(self) -> Iterator[Task]:
+    def everything(self) -> Iterator[ProfilingTask]:
         """The workload, then the suites without end. It reads what has been stored meanwhile."""
         yield from self.workload()
         stream = tasks(registry.backend(self._device.backend), self._seed)
@@ -66,7 +68,7 @@ class Curriculum:
             )
         yield from stream
 
-    def _near_workload(self, count: int, rng: random.Random) -> Iterator[Task]:
+    def _near_workload(self, count: int, rng: random.Random) -> Iterator[ProfilingTask]:
         """Its layers at other sizes, in proportion to their share of its arithmetic."""
         problems = [problem for problem in self._calls if problem.flops]
         shares = [float(self._calls[problem] * problem.flops) for problem in problems]
@@ -75,12 +77,15 @@ class Curriculum:
             with contextlib.suppress(ProblemError):
                 near = OPERATIONS[problem.op].neighbour(problem, problem, Changes(rng))
                 if near.flops <= limit:
-                    yield Task(near)
+                    yield ProfilingTask(near)
 
-    def _choose(self, timings: Timings, offered: list[Task], count: int) -> list[Task]:
-        from .learner import most_informative  # The first round need not wait for scikit-learn.
+    def _choose(
+        self, timings: Timings, offered: list[ProfilingTask], count: int
+    ) -> list[ProfilingTask]:
+        # It is imported late, so that the first round need not wait for scikit-learn.
+        from .active_learning import most_informative
 
-        turns: list[tuple[float, Task]] = []
+        turns: list[tuple[float, ProfilingTask]] = []
         for op, data in datasets(timings).items():
             its = list({task.problem: task for task in offered if task.problem.op == op}.values())
             if share := count * len(its) // len(offered):

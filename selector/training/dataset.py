@@ -27,7 +27,7 @@ def layer_of(problem: Problem) -> str:
 
 
 @dataclass(frozen=True)
-class Shapes:
+class ProblemTable:
     """What is known of problems without timing them."""
 
     device: Device
@@ -62,7 +62,7 @@ class Shapes:
 
 
 @dataclass(frozen=True)
-class Dataset(Shapes):
+class Dataset(ProblemTable):
     times: Array
     """Measured milliseconds, or NaN."""
     best: Array
@@ -81,16 +81,18 @@ class Dataset(Shapes):
         noise = np.where(known, self.noise, 0).sum(1) / np.maximum(known.sum(1), 1)
         return np.asarray(1 / (1 + (noise / 0.08) ** 2))
 
-    def untimed(self) -> Shapes:
-        return Shapes(*(getattr(self, field.name) for field in dataclasses.fields(Shapes)))
+    def untimed(self) -> ProblemTable:
+        return ProblemTable(
+            *(getattr(self, field.name) for field in dataclasses.fields(ProblemTable))
+        )
 
 
 def describe(
     device: Device, op: str, kernels: list[str], problems: Sequence[Problem], groups: Iterable[str]
-) -> Shapes:
+) -> ProblemTable:
     shape = (len(problems), len(kernels))
     applies, allowed, estimates = np.ones(shape, bool), np.ones(shape, bool), np.full(shape, np.nan)
-    ours = [registry.kernel(name) for name in kernels] if device.backend else []
+    ours = [] if device.imported else [registry.kernel(name) for name in kernels]
     families = sorted({kernel.family for kernel in ours})
     traits = np.zeros((*shape, 3 if ours else 0), np.float32)
     for column, kernel in enumerate(ours):
@@ -104,7 +106,7 @@ def describe(
             costs = kernel.workspace(problem, device), kernel.estimate_prepare_ms(problem, device)
             traits[row, column] = families.index(kernel.family), *costs
     features = feature_matrix(op, problems, device.threads)
-    return Shapes(
+    return ProblemTable(
         device,
         op,
         kernels,
@@ -131,7 +133,7 @@ def datasets(timings: Timings) -> dict[str, Dataset]:
     return found
 
 
-def with_timings(shapes: Shapes, timings: Sequence[Sequence[Timing]]) -> Dataset:
+def with_timings(shapes: ProblemTable, timings: Sequence[Sequence[Timing]]) -> Dataset:
     """Leaves out problems for which no allowed kernel has a time."""
     times, workspace, noise = np.full((3, *shapes.applies.shape), np.nan)
     allowed, columns = shapes.allowed.copy(), {name: i for i, name in enumerate(shapes.kernels)}
@@ -174,7 +176,7 @@ def with_timings(shapes: Shapes, timings: Sequence[Sequence[Timing]]) -> Dataset
 
 def _kernels(device: Device, op: str, rows: Mapping[Problem, Sequence[Timing]]) -> list[str]:
     """Those that have a time or an estimate; of a very large zoo, those that win most often."""
-    known = registry.kernels(device.backend, op) if device.backend else None
+    known = None if device.imported else registry.kernels(device.backend, op)
     wins = {name: 0 for name, kernel in (known or {}).items() if rows and not kernel.missing()}
     for entries in rows.values():
         timed = [e for e in entries if e.time_ms and (known is None or e.kernel in known)]

@@ -12,7 +12,7 @@ from ..models.model import Model
 from ..store.database import Store
 from .dataset import Array, Dataset, datasets, layer_of
 from .scoring import picks_of
-from .trainer import Course, courses, in_parallel, train
+from .trainer import TrainingSet, in_parallel, train, training_sets
 from .transfer import other_timings
 
 _FEW = 20  # Problems. Fewer cannot tell two models apart.
@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
     """Every model is stored, whether or not it is in force."""
 
 
-class _Contest(NamedTuple):
+class _Comparison(NamedTuple):
     """Mean scores on the same problems."""
 
     new: float
@@ -34,22 +34,25 @@ class _Contest(NamedTuple):
     problems: int
 
 
-def stored_courses(store: Store, device: str, use_prior: bool = True) -> list[Course]:
+def stored_training_sets(store: Store, device: str, use_prior: bool = True) -> list[TrainingSet]:
     """What the store has to train `device` on."""
     timings = store.timings(device)
     prior = model_for(store, timings.device, stored_own=False) if use_prior else None
-    return courses(timings, lambda: other_timings(store, device), prior)
+    return training_sets(timings, lambda: other_timings(store, device), prior)
 
 
 def retrain(store: Store, device: str) -> Outcome:
     """Trains on all of the device's timings, and stores the model."""
-    plan = stored_courses(store, device)
-    model = train(plan)
+    sets = stored_training_sets(store, device)
+    model = train(sets)
     old = _incumbent(store, model)
     if old is None:
         return _settle(store, model, [], "it is the device's first")
-    contests = [_on_shared(model, old), *in_parallel(lambda course: _on_fresh(course, old), plan)]
-    return _settle(store, model, contests, "too few problems tell it from the old one")
+    comparisons = [
+        _on_shared(model, old),
+        *in_parallel(lambda training_set: _on_fresh(training_set, old), sets),
+    ]
+    return _settle(store, model, comparisons, "too few problems tell it from the old one")
 
 
 def submit(store: Store, model: Model) -> Outcome:
@@ -59,14 +62,18 @@ def submit(store: Store, model: Model) -> Outcome:
         return _settle(store, model, [], "it is the device's first")
     everything = list(datasets(store.timings(model.device.name)).values())
     unseen = [d[~(_seen(d, old) | _seen(d, model))] for d in everything]
-    contests = [
-        _Contest(picks_of(model, data).scores.mean(), picks_of(old, data).scores.mean(), len(data))
+    comparisons = [
+        _Comparison(
+            picks_of(model, data).scores.mean(), picks_of(old, data).scores.mean(), len(data)
+        )
         for data in (unseen if sum(map(len, unseen)) >= _FEW else everything)
         if len(data)
     ]
-    if sum(contest.problems for contest in contests) < _FEW and old.card["tested"]:
-        contests = [_Contest(model.card.get("mean") or 0, old.card["mean"], old.card["tested"])]
-    return _settle(store, model, contests, "too few problems tell it from the old one")
+    if sum(comparison.problems for comparison in comparisons) < _FEW and old.card["tested"]:
+        comparisons = [
+            _Comparison(model.card.get("mean") or 0, old.card["mean"], old.card["tested"])
+        ]
+    return _settle(store, model, comparisons, "too few problems tell it from the old one")
 
 
 def roll_back(store: Store, device: str, version: int | None = None) -> int:
@@ -97,30 +104,32 @@ def _seen(data: Dataset, model: Model) -> Array:
     return np.array([digest in model.held_out for digest in data.digests], bool)
 
 
-def _on_shared(new: Model, old: Model) -> _Contest:
+def _on_shared(new: Model, old: Model) -> _Comparison:
     """Both learnt from these timings, so each stands on what it scored with them held out."""
     pairs = [(score, old.held_out.get(digest)) for digest, score in new.held_out.items()]
     both = [pair for pair in pairs if None not in pair]
     new_mean, old_mean = np.mean(np.array(both or [(0, 0)], float), axis=0)
-    return _Contest(new_mean, old_mean, len(both))
+    return _Comparison(new_mean, old_mean, len(both))
 
 
-def _on_fresh(course: Course, old: Model) -> _Contest:
+def _on_fresh(training_set: TrainingSet, old: Model) -> _Comparison:
     """The old model never saw these timings. A twin of the new one is kept from a third of them."""
-    data = course.data
+    data = training_set.data
     third = np.array([zlib.crc32(layer_of(p).encode()) % 3 == 0 for p in data.problems])
     held = third & ~_seen(data, old)
     if held.all() or not held.any():
-        return _Contest(0, 0, 0)
-    twin = Model(data.device, {data.op: course.fit(~held)}, {})
+        return _Comparison(0, 0, 0)
+    twin = Model(data.device, {data.op: training_set.fit(~held)}, {})
     scores = (picks_of(model, data[held]).scores.mean() for model in (twin, old))
-    return _Contest(next(scores), next(scores), int(held.sum()))
+    return _Comparison(next(scores), next(scores), int(held.sum()))
 
 
-def _settle(store: Store, model: Model, contests: Sequence[_Contest], by_default: str) -> Outcome:
+def _settle(
+    store: Store, model: Model, comparisons: Sequence[_Comparison], by_default: str
+) -> Outcome:
     promoted, reason = True, by_default
-    if (count := sum(contest.problems for contest in contests)) >= _FEW:
-        new, old, _ = np.average(contests, axis=0, weights=[c.problems for c in contests])
+    if (count := sum(comparison.problems for comparison in comparisons)) >= _FEW:
+        new, old, _ = np.average(comparisons, axis=0, weights=[c.problems for c in comparisons])
         promoted = bool(round(new, 4) >= round(old, 4))
         reason = f"on {count} held-out problems it scores {new:.2%}, and the old one {old:.2%}"
     version = store.add_model(model.device, model.to_bytes(), promoted)

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from .active_learning import MAX_CANDIDATES, most_informative, representatives
 from .dataset import Array, Dataset
-from .learner import MAX_CANDIDATES, most_informative, representatives
-from .transfer import Source
+from .transfer import OtherDeviceModel
 
 
 def replay(
-    data: Dataset, budget: int, sources: Sequence[Source] = (), seed: int = 0
+    data: Dataset, budget: int, sources: Sequence[OtherDeviceModel] = (), seed: int = 0
 ) -> Iterator[Array]:
     """Yields the rows that are timed after each round. It reads no other row's timings."""
     rng, budget = np.random.default_rng(seed), min(budget, len(data))

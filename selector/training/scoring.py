@@ -8,7 +8,7 @@ from sklearn.model_selection import GroupKFold
 
 from ..models.features import feature_matrix
 from ..models.model import Model, Ranker
-from .dataset import Array, Dataset, Shapes, layer_of
+from .dataset import Array, Dataset, ProblemTable, layer_of
 
 _ONE_SPLIT_FROM = 6000  # Problems. A fifth of so many is a large enough test.
 
@@ -29,7 +29,7 @@ def splits(data: Dataset, folds: int = 4) -> list[tuple[Array, Array]]:
     return list(splitter.split(data.features, groups=labels))[: 1 if large else None]
 
 
-def predicted_scores(ranker: Ranker, shapes: Shapes, features: Array | None = None) -> Array:
+def predicted_scores(ranker: Ranker, shapes: ProblemTable, features: Array | None = None) -> Array:
     """In the columns of `shapes`. A kernel that the ranker does not know gets 0."""
     rows = shapes.features if features is None else features
     theirs = np.array([ranker.predict(row.tobytes()) for row in rows]).reshape(
@@ -52,7 +52,7 @@ class Picks:
     def of(cls, data: Dataset, predicted: Array) -> "Picks":
         # As in a select, a kernel that is known to be ruled out is passed over.
         predicted = np.where(data.allowed, predicted, -np.inf)
-        if data.device.backend:  # Nobody can say how an untimed pick would have done.
+        if not data.device.imported:  # Nobody can say how an untimed pick would have done.
             predicted = np.where(np.isnan(data.scores), -np.inf, predicted)
         columns = np.argsort(-predicted, axis=1, kind="stable")[
             :, [0, min(1, len(data.kernels) - 1)]

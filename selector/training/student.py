@@ -9,9 +9,9 @@ from ..models.features import feature_names
 from ..models.model import Head, Ranker, Trees
 from ..store.records import current_version
 from .boosting import boost, to_trees
-from .dataset import Array, Dataset, Shapes
+from .dataset import Array, Dataset, ProblemTable
 from .teacher import teacher_for
-from .transfer import Source
+from .transfer import OtherDeviceModel
 
 TAUGHT_BELOW = 3000  # With more imported problems than this, a teacher adds nothing.
 
@@ -27,10 +27,12 @@ _TRAITS = (
 
 
 def needs_teacher(data: Dataset) -> bool:
-    return bool(data.device.backend) or len(data) < TAUGHT_BELOW
+    return not data.device.imported or len(data) < TAUGHT_BELOW
 
 
-def fit_ranker(data: Dataset, pool: Shapes | None = None, sources: Sequence[Source] = ()) -> Ranker:
+def fit_ranker(
+    data: Dataset, pool: ProblemTable | None = None, sources: Sequence[OtherDeviceModel] = ()
+) -> Ranker:
     """A classifier whose label for each kernel is its score, so a mistake weighs what it loses.
 
     It learns from `data`, and from a teacher's labels for `pool`. Its confidence is left flat.
@@ -49,7 +51,7 @@ def fit_ranker(data: Dataset, pool: Shapes | None = None, sources: Sequence[Sour
     scores = np.maximum(np.nan_to_num(scores), 0)
     heads = [
         _head(features, applies[:, columns[0]], scores, weights, columns, pool is not None)
-        for columns in _teams(data, applies)
+        for columns in _tree_groups(data, applies)
     ]
     roofline, slowdown = _fit_time(data)
     most = np.fmax.reduce(data.workspace / data.feature("bytes")[:, None], axis=0)
@@ -60,19 +62,19 @@ def fit_ranker(data: Dataset, pool: Shapes | None = None, sources: Sequence[Sour
         roofline,
         slowdown,
         [0.0] * 4,
-        *_experience(data),
+        *_trained_ranges(data),
         [None if np.isnan(ratio) else float(ratio) for ratio in most],
     )
 
 
-def _teams(data: Dataset, applies: Array) -> list[list[int]]:
+def _tree_groups(data: Dataset, applies: Array) -> list[list[int]]:
     """Our kernels that apply to the same problems share trees, which makes a large zoo quick to
     evaluate. Imported ones have too little in common."""
-    teams: dict[object, list[int]] = {}
+    groups: dict[object, list[int]] = {}
     for column in np.flatnonzero(applies.any(0)).tolist():
-        key = applies[:, column].tobytes() if data.device.backend else column
-        teams.setdefault(key, []).append(column)
-    return list(teams.values())
+        key = column if data.device.imported else applies[:, column].tobytes()
+        groups.setdefault(key, []).append(column)
+    return list(groups.values())
 
 
 def _gate(features: Array, applies: Array, known: bool) -> tuple[Trees | None, Array]:
@@ -124,7 +126,7 @@ def _fit_time(data: Dataset) -> tuple[list[float], Trees]:
     return roofline.tolist(), to_trees(booster, offset=logs.mean())
 
 
-def _experience(data: Dataset) -> tuple[list[float], list[float]]:
+def _trained_ranges(data: Dataset) -> tuple[list[float], list[float]]:
     names = feature_names(data.op)
     sizes, traits = np.isin(names, _SIZES.split()), np.isin(names, _TRAITS.split())
     slack, watched = np.where(sizes, 2.0, 1.0), sizes | traits

@@ -8,9 +8,9 @@ import numpy as np
 from ...kernels.operations import OPERATIONS
 from ...kernels.problems import Problem
 from ..store.database import Store
+from .active_learning import MAX_CANDIDATES, most_informative, representatives
 from .dataset import datasets, describe, layer_of
-from .learner import MAX_CANDIDATES, most_informative, representatives
-from .transfer import Source, other_timings, related
+from .transfer import OtherDeviceModel, other_timings, related
 
 _ENOUGH_TO_ASK = 10  # Timed problems. With fewer, a model's doubts say nothing.
 
@@ -35,7 +35,7 @@ def suggest(store: Store, device: str, calls: Mapping[Problem, int], count: int)
             continue
         kernels = data.kernels if data else []
         shapes = describe(timings.device, op, kernels, problems, map(layer_of, problems))
-        sources = [Source.from_timings(other) for other in related(shapes, others)]
+        sources = [OtherDeviceModel.from_timings(other) for other in related(shapes, others)]
         weights = np.array([calls[problem] for problem in problems], float)
         if data and len(data) >= _ENOUGH_TO_ASK:
             rows = most_informative(data, shapes, share, sources, weights)

@@ -11,9 +11,9 @@ import numpy as np
 from sklearn.ensemble import ExtraTreesRegressor
 
 from .boosting import boost
-from .dataset import Array, Dataset, Shapes
+from .dataset import Array, Dataset, ProblemTable
 from .gaussian import GaussianProcess
-from .transfer import Source
+from .transfer import OtherDeviceModel
 
 _MAX_PAIRS = 150_000
 _PRIOR_SHARE = 0.7
@@ -22,21 +22,21 @@ _TIMED_KERNELS = 12  # Each costs a Gaussian process.
 
 
 class Teacher(Protocol):
-    def scores(self, shapes: Shapes) -> Array:
+    def scores(self, shapes: ProblemTable) -> Array:
         """By problem and kernel."""
 
-    def opinions(self, shapes: Shapes) -> Array:
+    def opinions(self, shapes: ProblemTable) -> Array:
         """Scores by member of a committee, problem and kernel. They differ where data is thin."""
 
 
-def teacher_for(data: Dataset, sources: Sequence[Source]) -> Teacher:
-    return (_Corrector if data.device.backend else _Ensemble)(data, sources)
+def teacher_for(data: Dataset, sources: Sequence[OtherDeviceModel]) -> Teacher:
+    return (_Ensemble if data.device.imported else _Corrector)(data, sources)
 
 
 class Standardiser:
     """Logarithms of the features and the sources' predictions, scaled to unit variance."""
 
-    def __init__(self, data: Shapes, sources: Sequence[Source] = ()) -> None:
+    def __init__(self, data: ProblemTable, sources: Sequence[OtherDeviceModel] = ()) -> None:
         self._sources = sources
         raw = self._raw(data)
         self._mean, spread = raw.mean(0), raw.std(0)
@@ -44,11 +44,11 @@ class Standardiser:
         self._varies[0] = True  # One problem alone must still have a feature.
         self._spread = np.maximum(spread, 1e-3)
 
-    def _raw(self, shapes: Shapes) -> Array:
+    def _raw(self, shapes: ProblemTable) -> Array:
         logs = np.log2(np.where(shapes.features > 0, shapes.features, 0.5))
         return np.hstack([logs, *(source.predict(shapes) for source in self._sources)])
 
-    def __call__(self, shapes: Shapes) -> Array:
+    def __call__(self, shapes: ProblemTable) -> Array:
         return np.asarray(((self._raw(shapes) - self._mean) / self._spread)[:, self._varies])
 
 
@@ -64,7 +64,7 @@ class _Ensemble:
     crossovers, which trees would need many more timings for.
     """
 
-    def __init__(self, data: Dataset, sources: Sequence[Source]) -> None:
+    def __init__(self, data: Dataset, sources: Sequence[OtherDeviceModel]) -> None:
         self._standardise = Standardiser(data, sources)
         features, listed = self._standardise(data), np.isfinite(data.times)
         self._forest = _extra_trees(features, data.scores, 80)
@@ -79,7 +79,7 @@ class _Ensemble:
             if (rows := listed[:, column]).sum() >= 8
         }
 
-    def scores(self, shapes: Shapes) -> Array:
+    def scores(self, shapes: ProblemTable) -> Array:
         features, shape = self._standardise(shapes), shapes.applies.shape
         direct = (
             self._forest.predict(features).reshape(shape)
@@ -94,7 +94,7 @@ class _Ensemble:
         by_time = np.exp(logs.min(1, keepdims=True) - logs) * np.minimum(1, listed / 0.8)
         return np.asarray(0.65 * direct + 0.35 * by_time)
 
-    def opinions(self, shapes: Shapes) -> Array:
+    def opinions(self, shapes: ProblemTable) -> Array:
         features = self._standardise(shapes).astype(np.float32)
         members = [tree.predict(features) for tree in self._forest.estimators_]
         return np.reshape(members, (-1, *shapes.applies.shape))
@@ -107,7 +107,7 @@ class _Corrector:
     was seldom timed keeps to its estimate. So do problems larger than any that was timed.
     """
 
-    def __init__(self, data: Dataset, sources: Sequence[Source]) -> None:
+    def __init__(self, data: Dataset, sources: Sequence[OtherDeviceModel]) -> None:
         self._sources, self._most_flops = sources, data.feature("flops").max()
         timed = np.isfinite(data.times)
         timed &= np.random.default_rng(0).random(timed.shape) < _MAX_PAIRS / timed.sum()
@@ -120,7 +120,7 @@ class _Corrector:
             self._pairs, self._errors, rounds, weights, min_child_weight=4, **settings
         )
 
-    def _features(self, shapes: Shapes, pairs: Array) -> tuple[Array, Array]:
+    def _features(self, shapes: ProblemTable, pairs: Array) -> tuple[Array, Array]:
         rows, columns = np.nonzero(pairs)
         prior = shapes.estimated_scores()[pairs]
         parts = [shapes.features[rows], shapes.traits[pairs], prior[:, None]]
@@ -135,7 +135,7 @@ class _Corrector:
             parts.append(guesses[-1][:, None])
         return np.hstack(parts, dtype=np.float32), _PRIOR_SHARE * np.mean(guesses, axis=0)
 
-    def scores(self, shapes: Shapes) -> Array:
+    def scores(self, shapes: ProblemTable) -> Array:
         scores = np.zeros(shapes.applies.shape)
         for start in range(0, len(shapes), 4096):
             part = shapes[start : start + 4096]
@@ -147,7 +147,7 @@ class _Corrector:
             scores[start : start + 4096][part.applies] = mixed
         return scores
 
-    def opinions(self, shapes: Shapes) -> Array:
+    def opinions(self, shapes: ProblemTable) -> Array:
         sample = np.random.default_rng(0).permutation(len(self._errors))[:10_000]
         forest = _extra_trees(self._pairs[sample], self._errors[sample], 16, leaf=2)
         pairs, prior = self._features(shapes, shapes.applies)

@@ -15,11 +15,11 @@ from ...kernels.errors import DataError
 from ..models.model import NEAR_BEST, Model, Ranker
 from ..store.records import Timings
 from . import card
-from .dataset import Array, Dataset, Shapes, datasets, layer_of
+from .dataset import Array, Dataset, ProblemTable, datasets, layer_of
 from .pool import pool_around
 from .scoring import Picks, predicted_scores, splits
 from .student import fit_ranker, needs_teacher
-from .transfer import Source, related
+from .transfer import OtherDeviceModel, related
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -38,7 +38,7 @@ def in_parallel(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
         executor.shutdown(cancel_futures=True)
 
 
-class Course:
+class TrainingSet:
     """All that one op's ranker may learn from."""
 
     def __init__(
@@ -47,7 +47,7 @@ class Course:
         self.data, self._taught = data, needs_teacher(data)
         self._others = related(data, others) if self._taught else []
         self._prior = prior if prior and data.op in prior.rankers else None
-        self._pool: Shapes | None = None
+        self._pool: ProblemTable | None = None
         if self._taught:
             size = int(np.clip(20 * len(data), *_POOL_SIZES))
             self._pool = pool_around(data, self._others, size)
@@ -56,11 +56,13 @@ class Course:
     def lenders(self) -> list[str]:
         return [other.device.name for other in (*self._others, self._prior) if other]
 
-    def sources(self, held_out: Dataset | None = None) -> list[Source]:
+    def sources(self, held_out: Dataset | None = None) -> list[OtherDeviceModel]:
         """Without the held-out layers, on any device whose timings are at hand."""
         others = [without(other, held_out) for other in self._others]
-        sources = [Source.from_timings(other) for other in others if len(other)]
-        return sources + ([Source.from_model(self._prior, self.data.op)] if self._prior else [])
+        sources = [OtherDeviceModel.from_timings(other) for other in others if len(other)]
+        return sources + (
+            [OtherDeviceModel.from_model(self._prior, self.data.op)] if self._prior else []
+        )
 
     def fit(self, train: Array | slice = slice(None), test: Array | None = None) -> Ranker:
         held_out = None if test is None else self.data[test]
@@ -72,7 +74,7 @@ class Course:
         return Picks.of(held_out, predicted_scores(ranker, held_out)), ranker
 
 
-S = TypeVar("S", bound=Shapes)
+S = TypeVar("S", bound=ProblemTable)
 
 
 def without(shapes: S, held_out: Dataset | None) -> S:
@@ -83,11 +85,11 @@ def without(shapes: S, held_out: Dataset | None) -> S:
     return shapes[np.array([g not in names and layer_of(p) not in names for g, p in pairs], bool)]
 
 
-def courses(
+def training_sets(
     timings: Timings,
     others: Callable[[], Iterable[Timings]] = tuple,
     prior: Model | None = None,
-) -> list[Course]:
+) -> list[TrainingSet]:
     """`others` gives other devices' timings, and is called only if they would help."""
     by_op = datasets(timings)
     if not by_op:
@@ -96,52 +98,52 @@ def courses(
             "run `kernelpick tune` or `kernelpick import` first"
         )
     foreign: list[Dataset] = []
-    if not timings.device.backend and any(map(needs_teacher, by_op.values())):
+    if timings.device.imported and any(map(needs_teacher, by_op.values())):
         foreign = [data for other in others() for data in datasets(other).values()]
     if sum(map(len, by_op.values())) >= PRIOR_BELOW:
         prior = None
-    return [Course(data, foreign, prior) for data in by_op.values()]
+    return [TrainingSet(data, foreign, prior) for data in by_op.values()]
 
 
-def train(plan: Sequence[Course]) -> Model:
-    jobs: list[tuple[Course, tuple[Array, Array] | None]] = []
-    for course in plan:
-        folds = 3 if len(course.data) < 1000 else 5
-        jobs += [(course, split) for split in (None, *splits(course.data, folds))]
+def train(sets: Sequence[TrainingSet]) -> Model:
+    jobs: list[tuple[TrainingSet, tuple[Array, Array] | None]] = []
+    for training_set in sets:
+        folds = 3 if len(training_set.data) < 1000 else 5
+        jobs += [(training_set, split) for split in (None, *splits(training_set.data, folds))]
 
-    def work(job: tuple[Course, tuple[Array, Array] | None]) -> tuple[Picks | None, Ranker]:
-        course, split = job
-        return course.test(*split) if split else (None, course.fit())
+    def work(job: tuple[TrainingSet, tuple[Array, Array] | None]) -> tuple[Picks | None, Ranker]:
+        training_set, split = job
+        return training_set.test(*split) if split else (None, training_set.fit())
 
     results = in_parallel(work, jobs)
     tests = [(picks, ranker) for picks, ranker in results if picks]
     rankers, by_op, confidence = {}, {}, []
-    for course, ranker in zip(plan, (r for picks, r in results if not picks), strict=True):
-        op = course.data.op
+    for training_set, ranker in zip(sets, (r for picks, r in results if not picks), strict=True):
+        op = training_set.data.op
         parts = [picks for picks, _ in tests if picks.data.op == op]
         rankers[op] = ranker = dataclasses.replace(ranker, calibration=_calibrate(parts))
         confidence += [
             ranker.confidence(*pair) for part in parts for pair in part.expected.tolist()
         ]
-        by_op[op] = {"problems": len(course.data)} | card.figures(parts)
+        by_op[op] = {"problems": len(training_set.data)} | card.figures(parts)
     parts = [picks for picks, _ in tests]
     held_out: dict[str, float | None] = dict.fromkeys(
-        d for course in plan for d in course.data.digests
+        d for training_set in sets for d in training_set.data.digests
     )
     for part in parts:
         held_out |= zip(part.data.digests, np.round(part.scores, 4).tolist(), strict=True)
-    report: dict[str, Any] = {"problems": sum(len(course.data) for course in plan)}
+    report: dict[str, Any] = {"problems": sum(len(training_set.data) for training_set in sets)}
     report |= card.figures(parts)
     if parts:
         scores = np.concatenate([part.scores for part in parts])
         report["calibration_error"] = card.calibration_error(np.array(confidence), scores)
         report["time_error"] = _time_error(tests)
     report |= {
-        "started_from": sorted({name for course in plan for name in course.lenders}),
+        "started_from": sorted({name for training_set in sets for name in training_set.lenders}),
         "ops": by_op,
         "worst_picks": card.worst_picks(parts),
     }
-    return Model(plan[0].data.device, rankers, report, held_out)
+    return Model(sets[0].data.device, rankers, report, held_out)
 
 
 def _calibrate(parts: Sequence[Picks]) -> list[float]:

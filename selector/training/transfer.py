@@ -12,7 +12,7 @@ from ..models.model import Model
 from ..store.database import Store
 from ..store.records import Timings
 from .boosting import boost
-from .dataset import Array, Dataset, Shapes
+from .dataset import Array, Dataset, ProblemTable
 
 MAX_SOURCES = 3
 _MAX_OTHERS = 8
@@ -27,7 +27,7 @@ def other_timings(store: Store, device: str) -> Iterator[Timings]:
     return map(store.timings, names[:_MAX_OTHERS])
 
 
-def related(target: Shapes, others: Sequence[Dataset]) -> list[Dataset]:
+def related(target: ProblemTable, others: Sequence[Dataset]) -> list[Dataset]:
     """Those that have most of the target's kernels, and then the largest."""
 
     def closeness(other: Dataset) -> tuple[bool, int]:
@@ -38,13 +38,13 @@ def related(target: Shapes, others: Sequence[Dataset]) -> list[Dataset]:
 
 
 @dataclass(frozen=True)
-class Source:
+class OtherDeviceModel:
     device: Device
     kernels: Sequence[str]
     from_features: Callable[[Array], ArrayLike]
 
     @classmethod
-    def from_timings(cls, data: Dataset) -> "Source":
+    def from_timings(cls, data: Dataset) -> "OtherDeviceModel":
         """A quick model, which also predicts the best time."""
         data = data[np.random.default_rng(0).permutation(len(data))[:_MAX_ROWS]]
         scores = np.nan_to_num(data.scores)
@@ -56,13 +56,13 @@ class Source:
         return cls(data.device, [data.kernels[c] for c in columns], booster.inplace_predict)
 
     @classmethod
-    def from_model(cls, model: Model, op: str) -> "Source":
+    def from_model(cls, model: Model, op: str) -> "OtherDeviceModel":
         ranker = model.rankers[op]
         return cls(
             model.device, ranker.names, lambda rows: [ranker.predict(r.tobytes()) for r in rows]
         )
 
-    def predict(self, shapes: Shapes) -> Array:
+    def predict(self, shapes: ProblemTable) -> Array:
         """The first columns are the scores of `kernels`."""
         features = shapes.features
         if shapes.device.threads != self.device.threads:

@@ -18,17 +18,22 @@ from ...training_data.networks import NETWORKS, im2win_layers
 
 BATCHES = (1, 2, 8, 32, 128)
 _MAX_BYTES_PER_FLOP_LIMIT = 0.01  # Memory-bound problems get a cap in proportion.
-_MOST_DRAWS = 10_000  # A source that gives nothing new in so many is spent.
+_MOST_DRAWS = 10_000  # A category that gives nothing new in so many is spent.
 
 
-class Task(NamedTuple):
+class ProfilingTask(NamedTuple):
+    """A problem to profile, with the name under which its timings are grouped."""
+
     problem: Problem
     network: str = ""
     """The family that it comes from, or was drawn around."""
 
 
+Task = ProfilingTask  # The service's learner imports it by this name.
+
+
 @functools.cache
-def suite() -> tuple[Task, ...]:
+def suite() -> tuple[ProfilingTask, ...]:
     """Every layer of every network, at each batch size and resolution, once."""
     families: dict[Problem, str] = {}
     for network, batch in itertools.product(NETWORKS.values(), BATCHES):
@@ -38,64 +43,68 @@ def suite() -> tuple[Task, ...]:
     for batch in BATCHES:
         for layer in im2win_layers(batch):
             families.setdefault(layer, "im2win")
-    return tuple(Task(*pair) for pair in families.items())
+    return tuple(ProfilingTask(*pair) for pair in families.items())
 
 
-def tasks(backend: Backend, seed: int = 0) -> Iterator[Task]:
+def tasks(backend: Backend, seed: int = 0) -> Iterator[ProfilingTask]:
     """An endless stream without repeats, of which any beginning is a fair sample.
 
     Each operation's kinds of layer, and its arbitrary problems, take turns as their shares say.
     """
     rng, seen = random.Random(seed), set()
-    sources = _sources(backend)
-    turns = [(0.5 / source.share, index) for index, source in enumerate(sources)]
+    categories = _categories(backend)
+    turns = [(0.5 / category.share, index) for index, category in enumerate(categories)]
     heapq.heapify(turns)
     while turns:
         due, index = heapq.heappop(turns)
-        source = sources[index]
+        category = categories[index]
         for _ in range(_MOST_DRAWS):
             try:
-                task = source.draw(backend, rng)
+                task = category.draw(backend, rng)
             except ProblemError:  # A varied filter no longer fits, say.
                 continue
             # A costly problem teaches no more than a cheap one, so it is taken less often.
             cost = _cost(task.problem, backend)
             if task.problem not in seen and 0 < cost <= 1 and rng.random() < 0.02 / cost:
                 seen.add(task.problem)
-                heapq.heappush(turns, (due + 1 / source.share, index))
+                heapq.heappush(turns, (due + 1 / category.share, index))
                 yield task
                 break
 
 
-class _Source(NamedTuple):
+class _Category(NamedTuple):
+    """One kind of an operation's problems, with its share of the stream."""
+
     operation: Operation[Any]
     share: float
-    layers: Sequence[Task] = ()
+    layers: Sequence[ProfilingTask] = ()
     """Without any, it gives arbitrary problems."""
 
-    def draw(self, backend: Backend, rng: random.Random) -> Task:
+    def draw(self, backend: Backend, rng: random.Random) -> ProfilingTask:
         task = rng.choice(self.layers) if self.layers else None
         if task and rng.random() < 0.5:
             return task
         other = self.operation.arbitrary(rng, rng.choice(backend.profile_dtypes))
         if task is None:
-            return Task(other)
-        return Task(self.operation.neighbour(task.problem, other, Changes(rng, 1)), task.network)
+            return ProfilingTask(other)
+        return ProfilingTask(
+            self.operation.neighbour(task.problem, other, Changes(rng, 1)), task.network
+        )
 
 
-def _sources(backend: Backend) -> list[_Source]:
+def _categories(backend: Backend) -> list[_Category]:
     """Of the operations for which the back end has kernels."""
-    sources = []
+    categories = []
     for op, operation in OPERATIONS.items():
         if registry.kernels(backend.name, op):
-            kinds: dict[str, list[Task]] = defaultdict(list)
+            kinds: dict[str, list[ProfilingTask]] = defaultdict(list)
             for task in suite():
                 if task.problem.op == op and _cost(task.problem, backend) <= 1:
                     kinds[operation.kind(task.problem)].append(task)
             for kind, layers in kinds.items():
-                sources.append(_Source(operation, operation.shares.get(kind, 1), layers))
-            sources.append(_Source(operation, operation.arbitrary_share))
-    return [source for source in sources if source.share]
+                categories.append(_Category(operation, operation.shares.get(kind, 1), layers))
+            categories.append(_Category(operation, operation.arbitrary_share))
+    return [category for category in categories if category.share]
 
 
 def _cost(problem: Problem, backend: Backend) -> float:

@@ -65,7 +65,7 @@ def _check_devices(settings: Settings, store: Store, devices: Iterable[Device]) 
     known = store.devices()
     for device in devices:
         stored = known.get(device.name)
-        if stored and stored.backend and device.backend and stored != device:
+        if stored and not (stored.imported or device.imported) and stored != device:
             rule = "its description differs from the stored one, so give it another name"
             raise Refusal(422, f"cannot store anything for {device.name}: {rule}", "device")
         if not stored:

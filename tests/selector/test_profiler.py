@@ -14,7 +14,7 @@ from kernelpick.selector.profiling import race
 from kernelpick.selector.profiling.measure import contenders, measure
 from kernelpick.selector.profiling.profiler import profile
 from kernelpick.selector.store.records import Timing
-from kernelpick.selector.workloads.sampler import Task, suite, tasks
+from kernelpick.selector.workloads.sampler import ProfilingTask, suite, tasks
 from kernelpick.training_data.networks import NETWORKS
 
 PRODUCT = kp.Matmul(24, 40, 16)
@@ -97,7 +97,9 @@ def test_a_crash_or_a_hang_costs_one_kernel(store, here):
         kernel("works", np.matmul),
     ]
     later = kp.Matmul(8, 8, 8)
-    progress = profile(store, here, map(Task, [PRODUCT, later]), 600, kernels=kernels, patience_s=3)
+    progress = profile(
+        store, here, map(ProfilingTask, [PRODUCT, later]), 600, kernels=kernels, patience_s=3
+    )
     rows = store.timings(here.name).rows
     failures = [(row.failure or "").partition(":")[0] for row in rows[PRODUCT] + rows[later]]
     assert failures == ["crashed", "hung", "", "crashed", ""]
@@ -107,7 +109,7 @@ def test_a_crash_or_a_hang_costs_one_kernel(store, here):
 
 def test_the_budget_ends_an_endless_stream_and_a_long_problem(store, here):
     slow = [kernel(f"slow{i}", lambda a, b: time.sleep(1) or a @ b) for i in range(30)]
-    endless = (Task(kp.Matmul(m, 8, 8)) for m in itertools.count(1))
+    endless = (ProfilingTask(kp.Matmul(m, 8, 8)) for m in itertools.count(1))
     progress = profile(store, here, endless, 1, kernels=slow)
     assert progress.out_of_time
     assert progress.problems == 0  # The first would take minutes.
@@ -117,15 +119,22 @@ def test_only_what_is_missing_is_timed_beside_the_old_winner(store, here):
     kernels = [kernel(name, np.matmul) for name in "abc"]
     worker, names = Scripted(), [k.name for k in kernels]
     for zoo in (kernels[:2], kernels[:2], kernels):
-        profile(store, here, [Task(PRODUCT)], 600, kernels=zoo, worker=worker)
+        profile(store, here, [ProfilingTask(PRODUCT)], 600, kernels=zoo, worker=worker)
     newer = [*kernels[:2], kernel("c", np.matmul, version=2)]
-    profile(store, here, [Task(PRODUCT)], 600, kernels=newer, worker=worker)
+    profile(store, here, [ProfilingTask(PRODUCT)], 600, kernels=newer, worker=worker)
     assert [asked for _, asked in worker.asked] == [names[:2], names[::2], names[::2]]
 
 
 def test_a_problem_of_a_noisy_spell_is_timed_again(store, here):
     problems, worker = [kp.Matmul(m, 8, 8) for m in (1, 2, 3)], Scripted(0.5, 0.01, 0.02)
-    profile(store, here, map(Task, problems), 600, kernels=[kernel("a", np.matmul)], worker=worker)
+    profile(
+        store,
+        here,
+        map(ProfilingTask, problems),
+        600,
+        kernels=[kernel("a", np.matmul)],
+        worker=worker,
+    )
     assert [problem.m for problem, _ in worker.asked] == [1, 2, 1, 3]
     assert store.timings(here.name).rows[problems[0]][0].spread == 0.02
 
@@ -137,7 +146,14 @@ def test_a_problem_that_a_spell_slowed_evenly_is_timed_again(store, here):
             return [row._replace(time_ms=30.0) for row in rows] if len(self.asked) == 4 else rows
 
     problems, worker = [kp.Matmul(m, 8, 8) for m in range(8, 13)], Spell()
-    profile(store, here, map(Task, problems), 600, kernels=[kernel("a", np.matmul)], worker=worker)
+    profile(
+        store,
+        here,
+        map(ProfilingTask, problems),
+        600,
+        kernels=[kernel("a", np.matmul)],
+        worker=worker,
+    )
     assert [problem.m for problem, _ in worker.asked] == [8, 9, 10, 11, 12, 11]
     assert store.timings(here.name).rows[problems[3]][0].time_ms == 1.0
 
@@ -161,7 +177,7 @@ def test_an_interrupted_run_resumes_with_nothing_lost(cli, store, here, tmp_path
     kept, worker = store.timings(here.name).rows, Scripted()
     assert seen.keys() <= kept.keys()
     problems = [kp.Matmul(m, 8, 8) for m in range(1, 200)]
-    profile(store, here, map(Task, problems), 600, worker=worker)
+    profile(store, here, map(ProfilingTask, problems), 600, worker=worker)
     assert {problem for problem, _ in worker.asked} == set(problems) - set(kept) != set()
 
 

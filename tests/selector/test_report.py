@@ -4,6 +4,7 @@ import re
 import pytest
 
 import kernelpick as kp
+from kernelpick.cli._shared import print_card
 from kernelpick.kernels.devices import Device
 from kernelpick.kernels.operations import OPERATIONS
 from kernelpick.selector.models.model import Model
@@ -17,14 +18,14 @@ DEPTHWISE = kp.Conv2d((1, 64, 8, 8), (64, 1, 3, 3), padding=1, groups=64)
 FAR = Device("far")
 
 
-def report(winners, device=FAR, scores=(), **card):
+def report(winners, device=FAR, scores=(), asked=None, **card):
     """On timings in which each problem's only kernel is its winner."""
     rows = {problem: [Timing(kernel, 1, 1.0)] for problem, kernel in winners.items()}
     data = list(datasets(Timings(FAR, rows)).values())
     held_out = dict(zip((digest for d in data for digest in d.digests), scores, strict=False))
     blank = {"problems": len(rows), "tested": len(rows), "best_single_kernel": "a", "ops": {}}
     card = blank | {"started_from": [], "worst_picks": []} | card
-    return render(Model(device, {}, card, held_out), data, [])
+    return render(Model(device, {}, card, held_out), data, [], asked or device)
 
 
 def dot(page, problem):
@@ -92,6 +93,15 @@ def test_it_says_whose_figures_these_are_and_what_the_model_had_seen(here):
     own = report({DENSE: "a"}, here)
     assert "<dfn>oracle</dfn> always runs" in own
     assert 'class="notice"' not in own
-    assert f"{elsewhere} {here.name}" in report({DENSE: "a"}, dataclasses.replace(here, name="x"))
+    other = dataclasses.replace(here, name="x")
+    assert f"{elsewhere} x," in report({DENSE: "a"}, here, asked=other)
+    assert elsewhere not in report({DENSE: "a"}, other)
     assert leaked in report({DENSE: "a"}, here, started_from=["lender"])
     assert 'class="notice"' not in report({DENSE: "a"}, FAR, started_from=["lender"])
+
+
+def test_the_terminals_card_also_says_what_the_model_had_seen(here, capsys):
+    card = {"problems": 9, "tested": 9, "ops": {}, "best_single_kernel": "a"}
+    for device, lenders, warns in ((here, ["x"], True), (here, [], False), (FAR, ["x"], False)):
+        print_card(device, card | {"started_from": lenders})
+        assert ("x, which may have seen the held-out" in capsys.readouterr().out) == warns

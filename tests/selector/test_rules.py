@@ -6,6 +6,7 @@ import pytest
 import kernelpick as kp
 from kernelpick.kernels import registry
 from kernelpick.selector.choosing.dispatch import default_selector
+from kernelpick.selector.store.records import Timing, Timings
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -87,3 +88,13 @@ def test_a_plan_file_of_other_kernel_versions_warns(layer, tmp_path):
     with pytest.warns(kp.KernelpickWarning, match="other versions"):
         kp.use_frozen(path)
     assert kp.select(layer).source == "pinned"
+
+
+def test_an_explanation_says_where_each_time_is_from(cli, store, here, layer):
+    timed = registry.kernel(kp.candidates(layer)[-1])
+    store.add([Timings(here, {layer: [Timing(timed.name, timed.version, 1.0)]})])
+    said = cli("select", json.dumps(layer.to_dict()), "--explain").partition("time from")[2]
+    shown = {row[0]: row[2] for row in map(str.split, said.splitlines()) if len(row) == 3}
+    sources = kp.select(layer, explain=True).sources
+    assert sources[timed.name] == "measured" and len(set(sources.values())) > 1
+    assert {name: shown[name] for name in sources} == sources

@@ -10,14 +10,14 @@ from kernelpick.kernels.devices import Device
 from kernelpick.selector.choosing.dispatch import Selector
 from kernelpick.selector.store.records import Timing, Timings
 from kernelpick.selector.training import card, student, trainer
+from kernelpick.selector.training.active_learning import most_informative
 from kernelpick.selector.training.dataset import datasets, describe, layer_of
 from kernelpick.selector.training.gaussian import GaussianProcess
-from kernelpick.selector.training.learner import most_informative
 from kernelpick.selector.training.promotion import retrain, roll_back, submit
 from kernelpick.selector.training.replay import replay
 from kernelpick.selector.training.scoring import Picks, picks_of, splits
 from kernelpick.selector.training.teacher import teacher_for
-from kernelpick.selector.training.transfer import Source
+from kernelpick.selector.training.transfer import OtherDeviceModel
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def untaught(monkeypatch):
 
 @pytest.fixture(scope="module")
 def learnt(made_up):
-    return trainer.train(trainer.courses(made_up("far", 150)))
+    return trainer.train(trainer.training_sets(made_up("far", 150)))
 
 
 def conv(timings):
@@ -62,7 +62,7 @@ def test_a_mistake_weighs_what_it_loses(untaught):
     for m in range(1, 401):
         lucky = 0.99 if rng.random() < 0.75 else 5.0
         rows[kp.Matmul(m, 8, 8)] = [Timing("lucky", 1, lucky), Timing("steady", 1, 1.0)]
-    model = trainer.train(trainer.courses(Timings(Device("far"), rows)))
+    model = trainer.train(trainer.training_sets(Timings(Device("far"), rows)))
     assert model.card["top1_accuracy"] < 0.5
     assert model.card["mean"] > 0.92  # Always to pick the likely winner scores 0.8.
 
@@ -80,9 +80,9 @@ def test_splits_hold_out_whole_networks_or_else_layers(made_up):
 
 def test_held_out_layers_are_kept_from_other_devices_too(made_up, monkeypatch):
     data, seen = conv(made_up("far", 60)), []
-    monkeypatch.setattr(Source, "from_timings", seen.append)
+    monkeypatch.setattr(OtherDeviceModel, "from_timings", seen.append)
     held_out = data[splits(data)[0][1]]
-    trainer.Course(data, [conv(made_up("other", 60))]).sources(held_out)
+    trainer.TrainingSet(data, [conv(made_up("other", 60))]).sources(held_out)
     assert len(seen[0]) == 60 - len(held_out)
     assert not set(seen[0].groups) & set(held_out.groups)
 
@@ -143,7 +143,7 @@ def test_beyond_the_timed_sizes_the_estimates_decide(here):
 def test_a_handful_of_timings_still_trains(made_up, count):
     timings = made_up("far", count)
     timings.rows = {problem: rows[:count] for problem, rows in timings.rows.items()}
-    model = trainer.train(trainer.courses(timings))
+    model = trainer.train(trainer.training_sets(timings))
     assert model.card["tested"] == (count if count > 1 else 0)
     assert (
         Selector.from_model(model).select(kp.Conv2d((3, 3, 9, 9), (3, 3, 3, 3)), "far").source
@@ -164,7 +164,7 @@ def test_a_gaussian_process_finds_the_feature_that_matters():
 
 
 def test_another_devices_timings_help_a_new_one(made_up):
-    source = Source.from_timings(conv(made_up("known", 1500, seed=2)))
+    source = OtherDeviceModel.from_timings(conv(made_up("known", 1500, seed=2)))
     test = conv(made_up("new", 400, seed=9))
     scores = np.zeros(2)
     for seed in range(4):
@@ -216,7 +216,7 @@ def test_a_worse_model_is_stored_but_not_used_and_versions_roll_back(store, made
     first = retrain(store, "far")
     assert (first.promoted, first.version) == (True, 1)
     assert retrain(store, "far").promoted  # The same timings give the same model.
-    wrong = trainer.train(trainer.courses(made_up("far", 300, seed=3, turned=True)))
+    wrong = trainer.train(trainer.training_sets(made_up("far", 300, seed=3, turned=True)))
     outcome = submit(store, dataclasses.replace(wrong, card=dict(wrong.card) | {"mean": 1.0}))
     assert (outcome.promoted, outcome.version) == (False, 3)
     assert Selector().model("far") == first.model

@@ -18,7 +18,7 @@ from ray.cluster_utils import Cluster
 from kernelpick.kernels.operations import Matmul
 from kernelpick.selector.profiling import cluster as spreading
 from kernelpick.selector.store.database import Store
-from kernelpick.selector.workloads.sampler import Task
+from kernelpick.selector.workloads.sampler import ProfilingTask
 
 PROBLEMS = [Matmul(m, 24, 16) for m in range(1, 13)]
 RAISING = Matmul(50, 24, 16)
@@ -66,7 +66,9 @@ def main(folder):
             cluster.address,
             Store(folder / "store.db"),
             "cpu",
-            lambda device: [Task(problem, "net") for problem in [*PROBLEMS, RAISING, *PROBLEMS]],
+            lambda device: [
+                ProfilingTask(problem, "net") for problem in [*PROBLEMS, RAISING, *PROBLEMS]
+            ],
             budget_s=1000,
         )
     spreading._RemoteWorker._result = waited_for

@@ -13,7 +13,7 @@ from kernelpick.kernels.errors import DeviceError, KernelpickWarning
 from kernelpick.selector.profiling import cluster
 from kernelpick.selector.store.database import Store
 from kernelpick.selector.store.records import Timing
-from kernelpick.selector.workloads.sampler import Task
+from kernelpick.selector.workloads.sampler import ProfilingTask
 
 CPU = registry.backend("cpu")
 PROBLEMS = [Matmul(m, 8, 8) for m in range(1, 7)]
@@ -63,7 +63,10 @@ class StandIn:
 def profile(tmp_path, monkeypatch):
     def profile(ray):
         monkeypatch.setattr(cluster, "_connected", lambda address: contextlib.nullcontext(ray))
-        store, tasks = Store(tmp_path / "store.db"), [Task(problem) for problem in PROBLEMS]
+        store, tasks = (
+            Store(tmp_path / "store.db"),
+            [ProfilingTask(problem) for problem in PROBLEMS],
+        )
         done = cluster.profile_on_cluster("there", store, "cpu", lambda device: tasks, 1000)
         return set(store.timings(CPU.device().name).rows), done[CPU.device()].passed_over
 

@@ -222,6 +222,8 @@ def test_nothing_lies_beyond_the_edge_of_a_phone(page):
     timings = shipped.timings(model)
     timings.rows = dict(list(timings.rows.items())[::40])
     page.goto("about:blank")  # The service's page allows no inline style.
-    page.set_content(render(model, list(datasets(timings).values()), [(50, 0.9), (100, 0.95)]))
+    page.set_content(
+        render(model, list(datasets(timings).values()), [(50, 0.9), (100, 0.95)], model.device)
+    )
     expect(page.get_by_role("heading", name="Worst picks")).to_be_visible()
     assert page.evaluate(overflowing) == []

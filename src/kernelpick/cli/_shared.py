@@ -12,7 +12,7 @@ from ..kernels.errors import DataError, DeviceError
 from ..kernels.operations import problem_from_dict
 from ..kernels.problems import Problem
 from ..selector.choosing.dispatch import Selector
-from ..selector.text.figures import card_rows
+from ..selector.text.figures import card_rows, held_out_caveat
 from ._output import echo, print_table
 from .workload import read_workloads, require_problems
 
@@ -63,19 +63,21 @@ def timed_device(selector: Selector, name: str | None) -> Device:
     return selector.device(timed[0])
 
 
-def print_card(device: str, card: Mapping[str, Any]) -> None:
-    echo(f"Report card of {device}, trained on {card['problems']:,} problems")
+def print_card(device: Device, card: Mapping[str, Any]) -> None:
+    echo(f"Report card of {device.name}, trained on {card['problems']:,} problems")
     if not card["tested"]:
         echo("There are too few layers to hold any out.")
         return
     columns = {"all": card} | (dict(card["ops"]) if len(card["ops"]) > 1 else {})
     print_table(["", *columns], card_rows(list(columns.values())), range(1, len(columns) + 1))
     echo(f"The best single kernel: {card['best_single_kernel']}")
-    if card["started_from"]:
+    if caveat := held_out_caveat(device, card):
+        echo(f"{caveat} `kernelpick evaluate` leaves that model out.")
+    elif card["started_from"]:
         echo(f"It started from what is known of {', '.join(card['started_from'])}.")
 
 
 def print_outcome(outcome: "Outcome") -> None:
-    print_card(outcome.model.device.name, outcome.model.card)
+    print_card(outcome.model.device, outcome.model.card)
     verdict = "is now in force" if outcome.promoted else "is stored, but the old model stays"
     echo(f"Version {outcome.version} {verdict}: {outcome.reason}.")

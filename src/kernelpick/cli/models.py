@@ -49,7 +49,7 @@ def models(device: DeviceName = None, as_json: AsJson = False) -> None:
         ]
         print_table(("version", "created (UTC)", "problems", "mean", "status"), cells, (0, 2, 3))
     if model := selector.model(where):
-        print_card(model.device.name, model.card)
+        print_card(model.device, model.card)
     else:
         echo(f"{where.name} has no model.")
 
@@ -73,11 +73,11 @@ def ship(
     device: DeviceName = None,
 ) -> None:
     """For maintainers: train afresh, and write the model and its timings into a checkout."""
-    from ..selector.training.trainer import courses, train
+    from ..selector.training.trainer import train, training_sets
 
     selector = Selector()
     timings = selector.store().timings(timed_device(selector, device).name).current()
-    model = train(courses(timings))
-    print_card(model.device.name, model.card)
+    model = train(training_sets(timings))
+    print_card(model.device, model.card)
     for path in shipped.write(root, model, timings):
         echo(f"Wrote {path}")

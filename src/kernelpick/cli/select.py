@@ -56,14 +56,21 @@ def select(
     print_table(("problem", "calls", "kernel", "ms", "source"), rows, (1, 3))
     for problem, choice in choices.items() if explain else ():
         echo(f"\n{label(problem)}")
-        others = [(name, _ms(ms), "") for name, ms in choice.alternatives]
-        others += [(name, "", reason) for name, reason in (choice.excluded or {}).items()]
-        print_table(("other kernel", "ms", "ruled out because"), others, (1,))
+        _print_explanation(choice)
     if lender := next(filter(None, (choice.borrowed_from for choice in choices.values())), None):
         echo(f"The model is that of {lender}; `kernelpick tune` makes one for this device.")
     where = default_selector().device(device)
-    if where.backend:
+    if not where.imported:
         echo(gain_over_vendor(default_selector().state(where), choices, calls))
+
+
+def _print_explanation(choice: Choice) -> None:
+    """The pick comes first, because the source of a pinned kernel's time is told nowhere else."""
+    sources = choice.sources or {}
+    ranked = [(choice.kernel, choice.predicted_ms), *choice.alternatives]
+    rows = [(name, _ms(ms), "" if ms is None else sources[name], "") for name, ms in ranked]
+    rows += [(name, "", "", reason) for name, reason in (choice.excluded or {}).items()]
+    print_table(("kernel", "ms", "time from", "ruled out because"), rows, (1,))
 
 
 def _ms(value: float | None) -> str:

@@ -43,11 +43,11 @@ def train(device: DeviceName = None, as_json: AsJson = False) -> None:
 def evaluate(device: DeviceName = None, as_json: AsJson = False) -> None:
     """Compare six selectors on the same held-out groups of problems. Stores nothing."""
     from ..selector.training.baselines import compare
-    from ..selector.training.promotion import stored_courses
+    from ..selector.training.promotion import stored_training_sets
 
     selector = Selector()
     name = timed_device(selector, device).name
-    results = compare(stored_courses(selector.store(), name, use_prior=False))
+    results = compare(stored_training_sets(selector.store(), name, use_prior=False))
     if as_json:
         print_json(results)
         return
@@ -65,19 +65,21 @@ def report(
     """Write one self-contained HTML page on the model in force and the timings behind it."""
     from ..selector.report.page import render
     from ..selector.training.baselines import learning_curve
-    from ..selector.training.promotion import stored_courses
-    from ..selector.training.trainer import courses
+    from ..selector.training.promotion import stored_training_sets
     from ..selector.training.trainer import train as train_model
+    from ..selector.training.trainer import training_sets
 
     selector = Selector()
     where = timed_device(selector, device)
     model = selector.model(where)
     with replacing(output) as file:
         if model and not selector.state(where).timings and (timings := shipped.timings(model)):
-            plan = courses(timings)
+            sets = training_sets(timings)
         else:
-            plan = stored_courses(selector.store(), where.name, use_prior=False)
+            sets = stored_training_sets(selector.store(), where.name, use_prior=False)
             if not model or model.device.name != where.name:
-                model = train_model(plan)
-        file.write(render(model, [course.data for course in plan], learning_curve(plan)))
+                model = train_model(sets)
+        file.write(
+            render(model, [training_set.data for training_set in sets], learning_curve(sets), where)
+        )
     echo_written(f"Wrote {output}", output)

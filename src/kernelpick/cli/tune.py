@@ -22,7 +22,7 @@ from .workload import Layout, Sizes
 
 if TYPE_CHECKING:
     from ..selector.profiling.profiler import Progress, Shortlist
-    from ..selector.workloads.sampler import Task
+    from ..selector.workloads.sampler import ProfilingTask
 
 app = typer.Typer()
 
@@ -101,7 +101,7 @@ def _profile(
 
     store = selector.store()
 
-    def agenda(where: Device) -> Iterable["Task"]:
+    def tasks_for(where: Device) -> Iterable["ProfilingTask"]:
         curriculum = Curriculum(selector, where, calls, seed)
         return curriculum.everything() if suites else curriculum.workload()
 
@@ -113,12 +113,12 @@ def _profile(
 
         with _progress_bar("the cluster", seconds) as report:
             results = profile_on_cluster(
-                ray, store, device or "cpu", agenda, seconds, report, shortlist
+                ray, store, device or "cpu", tasks_for, seconds, report, shortlist
             )
     else:
         here = local_device(selector, device)
         with _progress_bar(here.name, seconds) as report:
-            done = profile(store, here, agenda(here), seconds, report, shortlist=shortlist(here))
+            done = profile(store, here, tasks_for(here), seconds, report, shortlist=shortlist(here))
         results = {here: done}
     for where, progress in results.items():
         _print_progress(where, progress)

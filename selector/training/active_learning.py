@@ -5,17 +5,20 @@ from collections.abc import Sequence
 import numpy as np
 from sklearn.cluster import KMeans
 
-from .dataset import Array, Dataset, Shapes
+from .dataset import Array, Dataset, ProblemTable
 from .gaussian import GaussianProcess
 from .teacher import Standardiser, teacher_for
-from .transfer import Source
+from .transfer import OtherDeviceModel
 
 MAX_CANDIDATES = 6000  # For one round. Callers draw that many from a larger set.
 _SHORTLIST = 1500
 
 
 def representatives(
-    candidates: Shapes, count: int, sources: Sequence[Source] = (), weights: Array | None = None
+    candidates: ProblemTable,
+    count: int,
+    sources: Sequence[OtherDeviceModel] = (),
+    weights: Array | None = None,
 ) -> Array:
     """With nothing timed yet: the rows nearest to the centres of as many clusters."""
     points = Standardiser(candidates, sources)(candidates)
@@ -35,9 +38,9 @@ def expected_loss(opinions: Array, allowed: Array) -> Array:
 
 def most_informative(
     data: Dataset,
-    candidates: Shapes,
+    candidates: ProblemTable,
     count: int,
-    sources: Sequence[Source] = (),
+    sources: Sequence[OtherDeviceModel] = (),
     weights: Array | float = 1.0,
 ) -> Array:
     """Rows of `candidates`, best first. `weights` says how much each matters.
