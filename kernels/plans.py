@@ -28,15 +28,26 @@ class _Arrays:
 
     def __init__(self, problem: Problem) -> None:
         self.inputs, self.result = problem.runner_inputs, problem.result
+        self.strides = strides_of(self.result)
         self.constants = {
-            "bias" if operand.name == "bias" else "weight": operand
+            "bias" if operand.name == "bias" else "weight": (operand, _dense_form(operand))
             for operand in problem.operands
             if operand.constant
         }
-        """The weight is the constant that is not the bias, whatever the problem calls it."""
-        self.ready = tuple(map(_ready_form, self.inputs))
-        self.ready_out = _ready_form(self.result)
+        """Each with the form in which a NumPy array can go to the kernel as it is. The weight is
+        the constant that is not the bias, whatever the problem calls it."""
+
+    @functools.cached_property
+    def ready(self) -> tuple[object, ...]:
         """NumPy arrays of these forms can go to the runner as they are."""
+        return tuple(
+            None if operand.constant or operand.optional else _dense_form(operand)
+            for operand in self.inputs
+        )
+
+    @functools.cached_property
+    def ready_out(self) -> object:
+        return _dense_form(self.result)
 
 
 _arrays_of = functools.lru_cache(1024)(_Arrays)
@@ -71,9 +82,9 @@ class Plan:
         self.problem, self.kernel = problem, kernel.name
         self._backend = backend = registry.backend(kernel.backend)
         self._arrays = arrays = _arrays_of(problem)
-        self._ready = arrays.ready if kernel.backend == "cpu" else None
+        self._takes_numpy = kernel.backend == "cpu"
         result = arrays.result
-        self._shape, self._strides, self._dtype = result.shape, _strides_of(result), result.dtype
+        self._shape, self._strides, self._dtype = result.shape, arrays.strides, result.dtype
         with backend.scope(bias if weight is None else weight):
             constants = self._constants(weight, bias, activation, shared)
             empty = 0 in self._shape
@@ -94,6 +105,11 @@ class Plan:
     def __repr__(self) -> str:
         return f"<plan of {self.kernel} for {self.problem}>"
 
+    @functools.cached_property
+    def _ready(self) -> object:
+        """The forms of the inputs of a call that can go straight to the runner."""
+        return self._arrays.ready if self._takes_numpy else None
+
     def _constants(self, weight: Any, bias: Any, activation: Any, shared: Shared) -> Constants:
         action, slots = f"plan {self.problem.op}", self._arrays.constants
         held = {}
@@ -101,9 +117,12 @@ class Plan:
             if name not in slots:
                 if array is not None:
                     raise OperandError(f"cannot {action} with a {name}: the problem has none")
-            elif array is not None:
-                held[name] = self._arranged(array, slots[name])
-            elif not slots[name].optional:
+                continue
+            operand, dense = slots[name]
+            if array is not None:
+                ready = self._takes_numpy and form_of(array) == dense
+                held[name] = array if ready else self._arranged(array, operand)
+            elif not operand.optional:
                 raise OperandError(f"cannot {action} without {name}: a plan holds its weights")
         if activation is not None:
             if "bias" not in slots:
@@ -227,9 +246,8 @@ def form_of(given: Any) -> object:
     return given if given is None else False
 
 
-def _ready_form(operand: Operand) -> object:
-    if operand.constant or operand.optional:
-        return None
+@functools.lru_cache(4096)
+def _dense_form(operand: Operand) -> object:
     return operand.shape, strides_of(operand), STORAGE[operand.dtype], True
 
 

@@ -15,7 +15,8 @@ from networks import build
 
 from kernelpick.torch import optimize
 
-TARGET = 1.3
+# The most that a first call may take over a later one: in the median, and for 95% of the sizes.
+TARGET, TARGET_95 = 1.15, 1.3
 
 
 def main() -> None:
@@ -42,10 +43,11 @@ def main() -> None:
     median, high = np.percentile(ratios, [50, 95])
     print(f"first call {np.median(first):.1f} ms, later calls {np.median(later):.1f} ms (medians)")
     print(f"first over later: median {median:.2f}, 95% {high:.2f}, worst {ratios.max():.2f}")
-    print(f"{(ratios > TARGET).sum()} of {len(sizes)} sizes are above the target of {TARGET}")
+    met = median <= TARGET and high <= TARGET_95
+    print(f"targets: median {TARGET}, 95% {TARGET_95}: {'met' if met else 'MISSED'}")
     quarters = ", ".join(f"{peaks[len(peaks) * part // 4 - 1]:.0f}" for part in range(1, 5))
     print(f"peak resident MiB after each quarter of the sizes: {quarters}")
-    sys.exit(bool(high > TARGET))
+    sys.exit(not met)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,9 @@ import functools
 import math
 import weakref
 from abc import abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from ..kernels import registry
 from ..kernels.constraints import DEFAULT, Constraints
+from ..kernels.cpu.arrays import from_torch
 from ..kernels.errors import OperandError, ProblemError
 from ..kernels.operations import Conv2d, Matmul, make_plan
 from ..kernels.operations.matmul.broadcasting import Broadcast, broadcast
@@ -24,8 +25,9 @@ from . import _choosing, _devices
 from ._operations import FusedOp, PreparedCall
 
 # A network repeats its layers, and checking a problem costs more than looking it up.
-_conv2d = functools.lru_cache(256)(Conv2d)
-_matmul = functools.lru_cache(256)(Matmul)
+_conv2d = functools.lru_cache(1024)(Conv2d)
+_matmul = functools.lru_cache(1024)(Matmul)
+_dense_strides = functools.lru_cache(1024)(dense_strides)
 
 
 class Norm(NamedTuple):
@@ -41,6 +43,8 @@ class Norm(NamedTuple):
 @dataclass(eq=False, kw_only=True)
 class Layer(FusedOp):
     """activation(norm(product + bias) + residual), then pooled."""
+
+    eager: ClassVar[_choosing.Eager] = _choosing.PRODUCTS
 
     weight: Any = None
     bias: Tensor | None = None
@@ -78,7 +82,6 @@ class Layer(FusedOp):
         scaled = weight * gain.to(wide).view(-1, *[1] * (weight.ndim - 1))
         return scaled.to(weight.dtype), (bias if shift is None else bias + shift).to(weight.dtype)
 
-    @functools.cached_property
     def _constants(self) -> tuple[Any, Tensor | None]:
         """The weight and bias that plans are made of."""
         return None, None
@@ -95,41 +98,53 @@ class Layer(FusedOp):
     def reference(self, *operands: Tensor) -> Tensor:
         return self._finish(self._multiply(*operands))
 
+    @functools.cached_property
+    def _held(self) -> tuple[Any, ...]:
+        """What each plan is made of. On the CPU, NumPy's arrays are the quickest to check."""
+        arrays = (from_torch(t) if t is not None and t.is_cpu else t for t in self._constants())
+        return *arrays, self.activation, self._forms
+
     def prepare(self, operands: Sequence[Tensor], reuse_weights: bool) -> PreparedCall | None:
         first = operands[0]
+        backend = registry.backend_of(first)
         try:
             problem = self.problem(*operands)
             if problem is None or problem.flops == 0:
                 return None
-            with registry.backend(first.device.type).scope(first):
-                device, running = _devices.current_devices(first.device.type)
+            with backend.scope(first):
+                device, running = _devices.current_devices(backend.name)
                 packed = self._plans if reuse_weights else ()
-                pick = _choosing.choose(problem, device, self.constraints, packed)
+                pick = _choosing.choose(problem, device, self.constraints, packed, self.eager)
                 if pick is None:
                     return None
                 if running is not device and self.constraints.exclusion(
                     pick.kernel, problem, running
                 ):
                     running = device  # The kernel needs the threads that it was chosen for.
-                constants = (*self._constants, self.activation, self._forms)
-                plan = make_plan(pick.kernel, problem, running, *constants)
+                plan = make_plan(pick.kernel, problem, running, *self._held)
         except ProblemError:
             return None  # PyTorch computes it, or says in its own words what is wrong.
         if self.weight is not None:
             self._plans[pick.kernel.packing] = plan
         direct = runs_directly(pick.kernel)
-        itemsize, names = first.element_size(), [each.name for each in problem.runner_inputs]
-        planned = problem.output, [stride // itemsize for stride in strides_of(problem.result)]
         return PreparedCall(
             *self._result(problem, *operands),
-            run=plan.runner if direct else functools.partial(_through_plan, plan, names),
+            run=plan.runner if direct else _through(plan),
             takes_arrays=direct,
             arrange=functools.partial(self._arrange, problem),
-            target=lambda result: result.as_strided(*planned),
+            target=functools.partial(_as_planned, problem),
             plan=plan,
             choice=pick.choice,
             provisional=pick.provisional,
         )
+
+
+def _as_planned(problem: Problem, result: Tensor) -> Tensor:
+    """The result's memory, with the shape that the problem gives it."""
+    if result.shape == problem.output:
+        return result
+    itemsize = result.element_size()
+    return result.as_strided(problem.output, [s // itemsize for s in strides_of(problem.result)])
 
 
 def runs_directly(kernel: Any) -> bool:
@@ -137,9 +152,10 @@ def runs_directly(kernel: Any) -> bool:
     return bool(kernel.backend == "cpu" and kernel.family != "vendor")
 
 
-def _through_plan(plan: Plan, names: Sequence[str], *arrays: Tensor | None) -> None:
-    """Takes what the plan's runner does, whose inputs have these names."""
-    plan(**dict(zip(names, arrays, strict=False)), out=arrays[-1])
+def _through(plan: Plan) -> Callable[..., Any]:
+    """A call of the plan that takes what its runner does."""
+    names = [*(operand.name for operand in plan.problem.runner_inputs), "out"]
+    return lambda *arrays: plan(**dict(zip(names, arrays, strict=True)))
 
 
 def channels_last(images: Tensor) -> Tensor:
@@ -152,6 +168,8 @@ def channels_last(images: Tensor) -> Tensor:
 @dataclass(eq=False, kw_only=True)
 class Convolution(Layer):
     """In one or two dimensions. Its operands are x and, if one is fused, a residual."""
+
+    eager = _choosing.CONVOLUTIONS
 
     stride: Shape
     padding: Shape | str
@@ -168,7 +186,6 @@ class Convolution(Layer):
         y = self._finish(self._multiply(*operands), *operands[1:])
         return functional.max_pool2d(y, 2) if self.max_pool else y
 
-    @functools.cached_property
     def _constants(self) -> tuple[Any, Tensor | None]:
         weight, bias = self._folded(self.weight)
         return (weight if weight.ndim == 4 else weight.unsqueeze(2)).contiguous(), bias
@@ -187,7 +204,7 @@ class Convolution(Layer):
         return None if broadcasts else problem
 
     def _result(self, problem: Any, *operands: Tensor) -> tuple[Shape, Shape]:
-        shape, strides = problem.output, dense_strides(problem.output, 1, "nhwc")
+        shape, strides = problem.output, _dense_strides(problem.output, 1, "nhwc")
         if operands[0].ndim == 3:
             return (*shape[:2], shape[3]), (*strides[:2], strides[3])
         return shape, strides
@@ -203,6 +220,8 @@ class Upsampling(Layer):
     That is a 1x1 convolution to each pixel of a block. The result is (N, K, H, R, W, S).
     """
 
+    eager = _choosing.CONVOLUTIONS
+
     def _multiply(self, *operands: Tensor) -> Tensor:
         stride = self.weight.shape[2:]
         return functional.conv_transpose2d(operands[0], self.weight, self.bias, stride)
@@ -211,7 +230,6 @@ class Upsampling(Layer):
         r, s = self.weight.shape[2:]
         return super().reference(*operands).unflatten(3, (-1, s)).unflatten(2, (-1, r))
 
-    @functools.cached_property
     def _constants(self) -> tuple[Any, Tensor | None]:
         c, _, r, s = self.weight.shape
         weight, bias = self._folded(self.weight.transpose(0, 1))
@@ -236,7 +254,6 @@ class Linear(Layer):
     def _multiply(self, *operands: Tensor) -> Tensor:
         return functional.linear(operands[0], self.weight, self.bias)
 
-    @functools.cached_property
     def _constants(self) -> tuple[Any, Tensor | None]:
         weight, bias = self._folded(self.weight)
         return weight.t(), bias

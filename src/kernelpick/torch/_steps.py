@@ -56,13 +56,12 @@ class Step:
         if prepared is None or self.site.life is None or not first.is_cpu:
             return  # On a GPU, PyTorch's allocator reuses memory, and knows the streams.
         self.result = arena.tensor(prepared.shape, prepared.strides, first.dtype, self.site.life)
-        [self._target] = _passed(prepared, [prepared.target(self.result)])
+        [self._target] = _passed(prepared, [prepared.target(self.result)], arena.array)
         if all(map(arena.owns, operands)):
             arranged = prepared.arrange(*operands)
-            pairs = zip(operands, arranged, strict=False)
-            if all(view is not None and view.data_ptr() == each.data_ptr() for each, view in pairs):
+            if all(map(_is_view, operands, arranged)):
                 self._operands = operands
-                self._arguments = (*_passed(prepared, arranged), self._target)
+                self._arguments = (*_passed(prepared, arranged, arena.array), self._target)
 
     def __call__(self, *operands: Tensor) -> Tensor:
         prepared = self.prepared
@@ -85,7 +84,17 @@ class Step:
         return result
 
 
-def _passed(prepared: PreparedCall, tensors: Sequence[Tensor | None]) -> Sequence[Any]:
+def _is_view(operand: Tensor, arranged: Tensor | None) -> bool:
+    return arranged is operand or (
+        arranged is not None and arranged.data_ptr() == operand.data_ptr()
+    )
+
+
+def _passed(
+    prepared: PreparedCall,
+    tensors: Sequence[Tensor | None],
+    to_array: Callable[[Tensor], Any] = from_torch,
+) -> Sequence[Any]:
     if not prepared.takes_arrays:
         return tensors
-    return [None if tensor is None else from_torch(tensor) for tensor in tensors]
+    return [None if tensor is None else to_array(tensor) for tensor in tensors]
