@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from .. import _native
 from .devices import Device
-from .dtypes import varied_sum_error
+from .dtypes import accumulator, varied_sum_error
 from .problems import Problem
 
 ACTIVATIONS = _native.ACTIVATIONS
@@ -58,6 +58,9 @@ class Kernel(ABC, Generic[P]):
     """Whether an output depends on its own inputs alone."""
     dtypes: ClassVar[Sequence[str]] = ("float32",)
     """The dtypes of the problems that it takes. It is never asked about another."""
+    counterpart: str = ""
+    """For a kernel in a narrower arithmetic, the name of the same algorithm in the problem's own.
+    Where only that one has been timed or learnt, this one's time follows by their estimates."""
     own_threads: ClassVar[bool] = False
     """Whether it runs on a thread pool of its own, which would fight with PyTorch's."""
     native: _native.Kernel | None = None
@@ -82,6 +85,10 @@ class Kernel(ABC, Generic[P]):
     def missing(self) -> str | None:
         """What this installation lacks to run the kernel. Must not import that library."""
         return None
+
+    def arithmetic(self, problem: P) -> str:
+        """What it multiplies in, such as `float32` or `int16`."""
+        return accumulator(problem.dtype)
 
     def declines(self, problem: P, device: Device) -> str | None:
         """Why the kernel cannot run `problem` on `device`."""

@@ -21,6 +21,13 @@ def layouts(problem):
     return [dataclasses.replace(problem, layout=name) for name in names] or [problem]
 
 
+def in_dtype_of(kernel, problem):
+    """The problem, with another dtype if the kernel does not take its own."""
+    if problem.dtype in kernel.dtypes:
+        return problem
+    return dataclasses.replace(problem, dtype=kernel.dtypes[0])
+
+
 def random_operand(rng, operand):
     order = operand.order or range(len(operand.shape))
     values = rng.standard_normal([operand.shape[axis] for axis in order])

@@ -17,7 +17,7 @@ class NativeKernel(Kernel[Problem]):
 
     def __init__(self, native: _native.CpuKernel) -> None:
         self.native = native
-        for field in ("name", "op", "family", "version", "exact", "dtypes"):
+        for field in ("name", "op", "family", "version", "exact", "dtypes", "counterpart"):
             setattr(self, field, getattr(native, field))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -27,6 +27,9 @@ class NativeKernel(Kernel[Problem]):
     @property
     def packing(self) -> Hashable:
         return self.native.packing
+
+    def arithmetic(self, problem: Problem) -> str:
+        return self.native.arithmetic or super().arithmetic(problem)
 
     def declines(self, problem: Problem, device: Device) -> str | None:
         return self.native.declines(problem, device)

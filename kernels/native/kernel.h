@@ -13,6 +13,9 @@ namespace kp {
 enum class Capability { avx_vnni, avx512_vnni, avx512_bf16, amx_bf16 };
 inline constexpr const char* kCapabilityNames[] = {"avx_vnni", "avx512_vnni", "avx512_bf16", "amx_bf16"};
 
+// Of a set with a bit for each.
+constexpr bool has(unsigned capabilities, Capability capability) { return capabilities >> int(capability) & 1; }
+
 // A description from which kernels decide, without the hardware, what they can run.
 struct Device {
   std::string name, backend, isa;
@@ -20,7 +23,6 @@ struct Device {
   unsigned capabilities = 0;  // A bit for each Capability.
   void* host = nullptr;       // The host's own object, for the kernels that the host describes.
 
-  bool has(Capability capability) const { return capabilities >> int(capability) & 1; }
   // An imported device is known only by its name and its timings.
   bool imported() const { return backend.empty(); }
 };
@@ -52,6 +54,8 @@ class Kernel {
   int version = 1;
   bool exact = true;
   DtypeSet dtypes;
+  std::string arithmetic;  // Empty if it is the type in which the problem's dtype is summed.
+  std::string counterpart;
 
   virtual ~Kernel() = default;
   virtual Reason declines(const Problem&, const Device&) const = 0;

@@ -54,9 +54,11 @@ Eligibility::Eligibility(Device described, const std::vector<Listed>& kernels, s
     if (candidate.barred.empty()) candidate.barred = missing;
   }
   for (std::size_t column = 0; ranker && column < ranker->kernels.size(); ++column) {
-    columns_.push_back(place_of(ranker->kernels[column]));
-    candidates_[columns_.back()].workspace = ranker->workspace[column];
+    Candidate& candidate = candidates_[place_of(ranker->kernels[column])];
+    candidate.column = column, candidate.workspace = ranker->workspace[column];
   }
+  for (Candidate& candidate : candidates_)
+    if (candidate.kernel) candidate.counterpart = find(candidate.kernel->counterpart);
 }
 
 Candidate Eligibility::named(const std::string& name) const { return {name, nullptr, denial(name, denied_), {}}; }

@@ -40,6 +40,8 @@ struct Candidate {
   const Kernel* kernel = nullptr;
   std::string barred;               // Why it may run no problem on this device.
   std::optional<double> workspace;  // The most that it was seen to need, for a byte of the operands.
+  const Candidate* counterpart = nullptr;
+  int column = -1;  // In the model's scores, if the model knows it.
 };
 
 // The candidates of one operation on one device. The kernels and the ranker must outlive it.
@@ -53,11 +55,12 @@ class Eligibility {
   // `denied` holds the patterns that are denied for every problem. An imported device has no kernels.
   Eligibility(Device device, const std::vector<Listed>& kernels, std::vector<std::string> denied, const Ranker* ranker);
 
+  Eligibility(const Eligibility&) = delete;  // Its candidates point at each other.
+
   const Device device;
 
   // The registered kernels, and then those that only the model knows.
   const std::vector<Candidate>& candidates() const { return candidates_; }
-  const Candidate& of_column(std::size_t column) const { return candidates_[columns_[column]]; }
   // Null if there is none of that name.
   const Candidate* find(const std::string& name) const;
 
@@ -70,7 +73,6 @@ class Eligibility {
   std::vector<std::string> denied_;
   std::vector<Candidate> candidates_;
   std::map<std::string, std::size_t> places_;
-  std::vector<std::size_t> columns_;
 };
 
 }  // namespace kp

@@ -32,9 +32,27 @@ Ranking::Ranking(const Chooser& chooser, const Problem& problem, Request request
   Features features;
   problem.describe(features, std::max(chooser.home.threads, 1));
   const Row row(features.values, features.count);
-  scores_ = chooser.ranker->scores(row);
+  score_candidates(chooser.ranker->scores(row));
   best_ms_ = chooser.ranker->best_ms(row, problem.flops, problem.bytes);
   covered_ = chooser.ranker->covers(row);
+}
+
+void Ranking::score_candidates(const std::vector<double>& scores) {
+  // Of kernels that the model expects nothing from, the estimates know more, if there are any.
+  const double least = eligibility_.device.imported() ? -1 : kLeastScore;
+  scored_.reserve(eligibility_.candidates().size());
+  for (const Candidate& candidate : eligibility_.candidates()) {
+    const Candidate* learnt = candidate.column < 0 ? candidate.counterpart : &candidate;
+    if (!learnt || learnt->column < 0 || scores[learnt->column] <= least) continue;
+    if (learnt == &candidate) scored_.push_back({&candidate, scores[learnt->column], learnt});
+    else if (allows(candidate)) scored_.push_back({&candidate, scores[learnt->column] * speedup(candidate), learnt});
+  }
+}
+
+// Over its counterpart, by their estimates.
+double Ranking::speedup(const Candidate& candidate) const {
+  const Device& device = eligibility_.device;
+  return candidate.counterpart->kernel->estimate_ms(problem_, device) / candidate.kernel->estimate_ms(problem_, device);
 }
 
 std::optional<Choice> Ranking::choice() const {
@@ -47,7 +65,8 @@ std::optional<Choice> Ranking::choice() const {
   const std::vector<Entry> best = entries(1, false);
   if (best.empty()) return {};
   if (best[0].source != Source::model) return Choice{best[0]};
-  return Choice{best[0], confidence(*best[0].kernel), !covered_};
+  const Scored& own = *std::find_if(scored_.begin(), scored_.end(), [&](const Scored& s) { return &s.candidate->name == best[0].kernel; });
+  return Choice{best[0], confidence(own), !covered_ || own.learnt != own.candidate};
 }
 
 std::vector<Entry> Ranking::entries(std::size_t most, bool every) const {
@@ -60,10 +79,16 @@ std::vector<Entry> Ranking::entries(std::size_t most, bool every) const {
 
 std::vector<Entry> Ranking::measured() const {
   std::vector<Entry> entries;
+  if (facts_.timings.empty()) return entries;
   for (const Timing& timing : facts_.timings) {
     if (!timing.time_ms || exclusion(timing.kernel)) continue;
     const double extra = request_.one_shot && timing.prepare_ms ? *timing.prepare_ms : preparing_ms(eligibility_.find(timing.kernel));
     entries.push_back({&timing.kernel, *timing.time_ms + extra, Source::measured});
+  }
+  for (const Candidate& candidate : eligibility_.candidates()) {
+    const Timing* known = candidate.counterpart ? facts_.timing(candidate.counterpart->name) : nullptr;
+    if (known && known->time_ms && !facts_.timing(candidate.name) && allows(candidate))
+      entries.push_back({&candidate.name, *known->time_ms / speedup(candidate) + preparing_ms(&candidate), Source::heuristic});
   }
   std::sort(entries.begin(), entries.end(),
             [](const Entry& a, const Entry& b) { return std::tie(*a.ms, *a.kernel) < std::tie(*b.ms, *b.kernel); });
@@ -71,23 +96,19 @@ std::vector<Entry> Ranking::measured() const {
 }
 
 void Ranking::add_modelled(std::vector<Entry>& entries, std::size_t most) const {
-  // Of kernels that the model expects nothing from, the estimates know more, if there are any.
-  const double least = eligibility_.device.imported() ? -1 : kLeastScore;
-  std::uint16_t columns[kMaxOutputs], *end = columns;
-  for (std::size_t column = 0; column < scores_.size(); ++column)
-    if (scores_[column] > least) *end++ = column;
-  const auto worse = [&](int a, int b) { return scores_[a] != scores_[b] ? scores_[a] < scores_[b] : a > b; };
-
+  std::vector<Scored> left = scored_;
+  const auto worse = [](const Scored& a, const Scored& b) {
+    return a.score != b.score ? a.score < b.score : a.learnt->column > b.learnt->column;
+  };
   const bool rescales = chooser_.rescales();
   const std::size_t together = request_.one_shot ? kAll : rescales ? kCorrectedTogether : 1;
-  for (std::vector<Entry> batch; end != columns && entries.size() < most; batch.clear()) {
-    while (end != columns && batch.size() < together) {
-      std::uint16_t& best = *std::max_element(columns, end, worse);
-      const std::size_t column = std::exchange(best, *--end);
-      const Candidate& candidate = eligibility_.of_column(column);
-      if (!allows(candidate)) continue;
-      const double ms = best_ms_ / std::max(scores_[column], kLeastScore) * (rescales ? correction(candidate) : 1);
-      batch.push_back({&candidate.name, ms + preparing_ms(&candidate), Source::model});
+  for (std::vector<Entry> batch; !left.empty() && entries.size() < most; batch.clear()) {
+    while (!left.empty() && batch.size() < together) {
+      const auto [candidate, score, learnt] = std::exchange(*std::max_element(left.begin(), left.end(), worse), Scored(left.back()));
+      left.pop_back();
+      if (!allows(*candidate)) continue;
+      const double ms = best_ms_ / std::max(score, kLeastScore) * (rescales ? correction(*learnt) : 1);
+      batch.push_back({&candidate->name, ms + preparing_ms(candidate), Source::model});
     }
     if (batch.size() > 1) sort_by_time(batch);
     add_new(entries, batch);
@@ -117,15 +138,13 @@ double Ranking::correction(const Candidate& candidate) const {
   return there ? candidate.kernel->estimate_ms(problem_, eligibility_.device) / there : 1;
 }
 
-double Ranking::confidence(const std::string& kernel) const {
-  std::size_t own = 0;
-  while (&eligibility_.of_column(own).name != &kernel) ++own;
-  const double score = scores_[own];
+double Ranking::confidence(const Scored& own) const {
+  const double score = own.score;
   double runner_up = 0, highest = 0;
-  for (std::size_t column = 0; column < scores_.size(); ++column) {
-    if (column == own) continue;
-    highest = std::max(highest, scores_[column]);
-    if (scores_[column] <= score) runner_up = std::max(runner_up, scores_[column]);
+  for (const Scored& other : scored_) {
+    if (&other == &own) continue;
+    highest = std::max(highest, other.score);
+    if (other.score <= score) runner_up = std::max(runner_up, other.score);
   }
   // With the model's favourites ruled out, the kernel competes only with those behind it.
   const double scale = std::max(1.0, std::min(1.0, highest) / std::max(score, kLeastScore));

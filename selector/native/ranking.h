@@ -37,6 +37,9 @@ struct Choice : Entry {
 // The kernels that may run a problem, best first. Finding out that a kernel may run can cost more
 // than predicting its time, so only as many are examined as the caller asks for.
 //
+// A kernel in a narrower arithmetic is not hidden by timings or a model that are older than it:
+// its time then follows from its counterpart's, by the ratio of their estimates.
+//
 // The chooser and the problem must outlive it, and entries are valid as long as it is.
 class Ranking {
  public:
@@ -57,10 +60,19 @@ class Ranking {
   std::vector<std::pair<std::string, std::string>> excluded() const;
 
  private:
+  struct Scored {
+    const Candidate* candidate;
+    double score;
+    const Candidate* learnt;  // Whose score it is, or follows from.
+  };
+
   bool allows(const Candidate& candidate) const { return !eligibility_.exclusion(candidate, problem_, request_, facts_); }
   double preparing_ms(const Candidate*) const;
   double correction(const Candidate&) const;
-  double confidence(const std::string& kernel) const;
+  double speedup(const Candidate&) const;
+  void score_candidates(const std::vector<double>& scores);
+
+  double confidence(const Scored&) const;
 
   std::vector<Entry> measured() const;
   void add_modelled(std::vector<Entry>& entries, std::size_t most) const;
@@ -72,7 +84,7 @@ class Ranking {
   Request request_;
   Facts facts_;
   // The model's prediction, if there is a model.
-  std::vector<double> scores_;
+  std::vector<Scored> scored_;
   double best_ms_ = 0;
   bool covered_ = true;
 };

@@ -35,6 +35,8 @@ void bind_descriptions(nb::module_& module) {
       .def_ro("family", &Kernel::family)
       .def_ro("version", &Kernel::version)
       .def_ro("exact", &Kernel::exact)
+      .def_ro("arithmetic", &Kernel::arithmetic)
+      .def_ro("counterpart", &Kernel::counterpart)
       .def_prop_ro("dtypes", [](const Kernel& kernel) {
         std::vector<const char*> names;
         for (const DtypeTraits& dtype : kDtypes)

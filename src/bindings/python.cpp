@@ -56,6 +56,7 @@ class PythonKernel final : public Kernel {
   explicit PythonKernel(nb::handle kernel) : kernel_(nb::borrow(kernel)) {
     name = text_of(field(kernel, "name")), op = text_of(field(kernel, "op"));
     backend = text_of(field(kernel, "backend")), family = text_of(field(kernel, "family"));
+    counterpart = text_of(field(kernel, "counterpart"));
     exact = nb::cast<bool>(field(kernel, "exact"));
     for (const nb::handle dtype : field(kernel, "dtypes")) dtypes.add(dtype_named(text_of(dtype)));
   }

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 import pytest
-from cases import CONVOLUTIONS, check, layouts
+from cases import CONVOLUTIONS, check, in_dtype_of, layouts
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from strategies import convolutions, products
@@ -21,18 +21,32 @@ from kernelpick.kernels.operations import OPERATIONS
 
 HOST = registry.backend("cpu").device()
 KERNELS = [kernel for kernel in registry.backend("cpu").kernels() if not kernel.missing()]
-RUNS = [
-    pytest.param(kernel, dataclasses.replace(HOST, isa=isa), id=f"{kernel.name}-{isa}")
-    for kernel in KERNELS
-    for isa in ([HOST.isa] if kernel.family == "vendor" else _native.HOST_INSTRUCTION_SETS)
-]
 
 
 def accepted_cases(kernel, device):
-    cases = OPERATIONS[kernel.op].cases
-    return [
-        problem for problem in cases.values() if not ANY_ERROR.exclusion(kernel, problem, device)
-    ]
+    cases = (in_dtype_of(kernel, case) for case in OPERATIONS[kernel.op].cases.values())
+    return [case for case in cases if not ANY_ERROR.exclusion(kernel, case, device)]
+
+
+def devices_for(kernel):
+    """Each path through the kernel that this machine has. test_builds.py emulates the others."""
+    if kernel.family == "vendor":
+        devices = [HOST]
+    else:
+        choices = {HOST.capabilities, ()} if kernel.counterpart else {HOST.capabilities}
+        devices = [
+            dataclasses.replace(HOST, isa=isa, capabilities=capabilities)
+            for isa in _native.HOST_INSTRUCTION_SETS
+            for capabilities in sorted(choices)
+        ]
+    return [d for d in devices if not kernel.counterpart or accepted_cases(kernel, d)]
+
+
+RUNS = [
+    pytest.param(kernel, device, id="-".join([kernel.name, device.isa, *device.capabilities]))
+    for kernel in KERNELS
+    for device in devices_for(kernel)
+]
 
 
 def problems_for(kernel, device):
@@ -73,7 +87,7 @@ def test_random_problems(kernel, device):
     @settings(max_examples=25, suppress_health_check=list(HealthCheck))
     @given(data=st.data())
     def draw_and_check(data):
-        problem = data.draw(problems_for(kernel, device))
+        problem = in_dtype_of(kernel, data.draw(problems_for(kernel, device)))
         residual = data.draw(st.booleans())
         if kernel.op == "conv2d" and not residual and min(problem.output[2:]) > 1:
             problem = dataclasses.replace(problem, max_pool=data.draw(st.booleans()))

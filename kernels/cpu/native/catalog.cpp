@@ -20,7 +20,7 @@ namespace {
 #endif
 
 bool runs(std::string_view isa) {
-  const bool avx2 = KP_HAS("avx2") && KP_HAS("fma");
+  const bool avx2 = KP_HAS("avx2") && KP_HAS("fma") && KP_HAS("f16c");
   if (isa == "avx512") return avx2 && KP_HAS("avx512f") && KP_HAS("avx512dq") && KP_HAS("avx512bw") && KP_HAS("avx512vl");
   return isa == "avx2" ? avx2 : true;
 }
@@ -40,6 +40,9 @@ const std::vector<Catalog>& catalogs() {
 }
 
 unsigned host_capabilities() {
+#ifdef KP_EMULATE
+  return ~0u;
+#endif
   const auto bit = [](Capability capability, bool present) { return unsigned(present) << int(capability); };
   return bit(Capability::avx_vnni, KP_HAS("avxvnni")) | bit(Capability::avx512_vnni, KP_HAS("avx512vnni")) |
          bit(Capability::avx512_bf16, KP_HAS("avx512bf16")) | bit(Capability::amx_bf16, KP_HAS("amx-bf16"));

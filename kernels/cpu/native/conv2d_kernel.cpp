@@ -18,7 +18,7 @@ double ConvKernel::call_ms(const Conv2d& p, const Machine& machine) const {
 }
 
 double ConvKernel::prepare_ms(const Conv2d& p, const Machine& machine) const {
-  return machine.to_ms(1.5 * packed_weights(p, machine));
+  return machine.to_ms((precision == Precision::full ? 1.5 : 3) * packed_weights(p, machine));
 }
 
 }  // namespace kp

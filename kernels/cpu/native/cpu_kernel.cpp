@@ -14,4 +14,15 @@ CpuKernel::CpuKernel(const char* op, const char* family, const std::string& vari
   packing = name = backend + "." + family + (variant.empty() ? "" : "." + variant);
 }
 
+void CpuKernel::set_precision(Precision wanted) {
+  if ((precision = wanted) == Precision::full) return;
+  // A pair holds bfloat16 operands unchanged. Rounding to int16 takes scales that outputs share.
+  const bool rounds = precision == Precision::int16;
+  arithmetic = rounds ? "int16" : "bfloat16";
+  dtypes = rounds ? kSummedInFloat32 : DtypeSet{Dtype::bfloat16};
+  exact = exact && !rounds;
+  counterpart = name;
+  name += "." + arithmetic, packing += "." + arithmetic;
+}
+
 }  // namespace kp

@@ -11,6 +11,9 @@ inline constexpr const char* kActivationNames[] = {"", "relu", "relu6", "silu", 
 // Throws std::invalid_argument if no activation has that name.
 Activation activation_named(std::string_view name);
 
+// What a product multiplies: the type that its dtype is summed in, or pairs of 16-bit numbers.
+enum class Precision { full, int16, bfloat16 };
+
 // An operand, whose shape and dtype the problem gives. An absent one has null data.
 struct Tensor {
   static constexpr int kMostAxes = 6;
@@ -52,12 +55,18 @@ class CpuKernel : public Kernel {
  protected:
   // The name is cpu.FAMILY.VARIANT.
   CpuKernel(const char* op, const char* family, const std::string& variant, DtypeSet dtypes);
+
+  // Makes it the form of this precision of the kernel that it has been so far.
+  void set_precision(Precision);
+
+  Precision precision = Precision::full;
 };
 
 // Everything about a plan but its problem.
 struct PlanOptions : Constants {
   int threads;
   unsigned capabilities;
+  Precision precision;
 };
 
 // What the algorithms of one operation are made from.
@@ -80,7 +89,7 @@ class KernelOf : public CpuKernel {
     return prepare_ms(own(p), {device, p.dtype});
   }
   std::unique_ptr<Runner> plan(const Problem& p, const Device& device, const Constants& constants) const final {
-    return make({own(p), {constants, device.threads, device.capabilities}});
+    return make({own(p), {constants, device.threads, device.capabilities, precision}});
   }
 
  protected:

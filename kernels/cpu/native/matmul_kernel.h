@@ -28,6 +28,11 @@ class MatmulKernel : public KernelOf<Matmul> {
   virtual double cycles(const Matmul&, const Machine&) const = 0;
   // How many pieces the work divides into, where that limits the threads.
   virtual Index tasks(const Matmul&, const Machine&) const { return 0; }
+  // Of the operands and the result, as a call finds them.
+  virtual double bytes_read(const Matmul& p) const {
+    const int wider = traits(traits(p.dtype).accumulator).bytes - traits(p.dtype).bytes;
+    return p.bytes + p.constant_b * double(p.batch) * p.k * p.n * wider;
+  }
 
   double workspace_bytes(const Matmul&, const Machine&) const override;
   double call_ms(const Matmul&, const Machine&) const override;

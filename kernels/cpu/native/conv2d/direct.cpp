@@ -74,7 +74,7 @@ class Direct final : public Runner {
 
 class DirectKernel final : public ConvKernel {
  public:
-  DirectKernel() : ConvKernel("direct", "", kFloatingPoint) {}
+  DirectKernel() : ConvKernel("direct", "", kFloatingPoint) { arithmetic = "float64"; }
 
  private:
   double error_bound(const Conv2d& p) const override { return long_sum_error(p.dtype, p.depth()); }

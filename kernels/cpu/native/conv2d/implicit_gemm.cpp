@@ -52,11 +52,11 @@ double share_multiplied(Index padding, Index tile, Index taps, Index stride, Ind
 
 class ImplicitGemmKernel final : public LoweredKernel {
  public:
-  explicit ImplicitGemmKernel(LoweredTuning tuning) : LoweredKernel("implicit_gemm", "", tuning) {}
+  ImplicitGemmKernel(LoweredTuning tuning, Precision precision) : LoweredKernel("implicit_gemm", "", tuning, precision) {}
 
  private:
   double scratch(const Conv2d& p, const Machine& machine) const override {
-    return table_bytes(p, p.taps()) + machine.block_bytes(0);
+    return table_bytes(p, p.taps()) + machine.block_bytes(0) + pair_bytes(p, machine, p.taps());
   }
   double cycles(const Conv2d& p, const Machine& machine) const override {
     double share = 1;
@@ -72,9 +72,11 @@ class ImplicitGemmKernel final : public LoweredKernel {
 }  // namespace
 
 void add_implicit_gemm(Catalog& catalog) {
-  catalog.add<ImplicitGemmKernel>(LoweredTuning{24, LoweredTuning::by_pixels});
-  catalog.add<ImplicitGemmKernel>(LoweredTuning{96, LoweredTuning::by_pixels});
-  catalog.add<ImplicitGemmKernel>(LoweredTuning{192, LoweredTuning::by_channels});
+  for (const Precision precision : {Precision::full, Precision::int16, Precision::bfloat16}) {
+    catalog.add<ImplicitGemmKernel>(LoweredTuning{24, LoweredTuning::by_pixels}, precision);
+    catalog.add<ImplicitGemmKernel>(LoweredTuning{96, LoweredTuning::by_pixels}, precision);
+    catalog.add<ImplicitGemmKernel>(LoweredTuning{192, LoweredTuning::by_channels}, precision);
+  }
 }
 
 }  // namespace kp::KP_ISA

@@ -59,16 +59,17 @@ using ImplicitRows = Lowered<T, RowPointers<T>>;
 
 class ImplicitRowsKernel final : public LoweredKernel {
  public:
-  ImplicitRowsKernel() : LoweredKernel("implicit_gemm", "rows.", {192, LoweredTuning::by_pixels}) {}
+  explicit ImplicitRowsKernel(Precision precision)
+      : LoweredKernel("implicit_gemm", "rows.", {192, LoweredTuning::by_pixels}, precision) {}
 
  private:
-  Reason refuses(const Conv2d& p, const Machine&) const override {
+  Reason refuses(const Conv2d& p, const Machine& machine) const override {
     if (p.groups > 1 || p.dilation_w > 1) return "it needs groups=1, and no dilation across";
     if (p.c > 32 || p.s == 1) return "it needs at most 32 input channels, and a filter wider than 1";
-    return {};
+    return LoweredKernel::refuses(p, machine);
   }
   double scratch(const Conv2d& p, const Machine& machine) const override {
-    return table_bytes(p, p.r) + machine.block_bytes(0) + machine.block_bytes(block(p) * p.depth());
+    return table_bytes(p, p.r) + machine.block_bytes(0) + machine.block_bytes(block(p) * p.depth()) + pair_bytes(p, machine, p.r);
   }
   double cycles(const Conv2d& p, const Machine& machine) const override {
     return lowered_cycles(p, machine, p.r, p.r);
@@ -80,6 +81,9 @@ class ImplicitRowsKernel final : public LoweredKernel {
 
 }  // namespace
 
-void add_implicit_rows(Catalog& catalog) { catalog.add<ImplicitRowsKernel>(); }
+void add_implicit_rows(Catalog& catalog) {
+  for (const Precision precision : {Precision::full, Precision::int16, Precision::bfloat16})
+    catalog.add<ImplicitRowsKernel>(precision);
+}
 
 }  // namespace kp::KP_ISA

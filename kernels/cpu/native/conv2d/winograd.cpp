@@ -19,27 +19,35 @@ struct Tuning {
   Split split;
 };
 
+// A tile that magnifies errors more is rounded to int16 in shallower slices.
+PairedShape paired_shape(const Conv2d& p, const TileTransforms& tile) {
+  return {1, p.c, p.k, tile.weights, tile.amplification > 6 ? kKC / 2 : kKC};
+}
+
 class Winograd final : public ConvAlgorithm<float> {
  public:
   Winograd(const ConvSetup<float>& setup, const TileTransforms& tile, Tuning tuning)
       : g(setup),
         tiling_(g, tile),
+        paired_(paired_product(g.precision, paired_shape(g, tile), g.capabilities)),
         filters_(g, tiling_.transforms.weights,
                  [&](float* panel, Index pitch, Index c, const float* taps) {
                    tiling_.transforms.filter(taps, pitch, panel + c * pitch, g.group_c() * pitch);
-                 }),
+                 }, paired_),
         split_(tuning.split),
         grid_(split_ == Split::images
                   ? Grid{g.threads, 1}
                   : Grid::over(g.n * tiling_.per_image(), filters_.count(), g.threads,
                                split_ == Split::channels)),
         block_(std::min<Index>(tuning.block, round_up(g.n * tiling_.per_image(), kMR))),
-        input_pitch_(round_up(g.c, kLanes<float>)),
+        input_pitch_(paired_ ? paired_->row_size() : round_up(g.c, kLanes<float>)),
         input_step_(odd_pitch<float>(block_ * input_pitch_)),
         product_pitch_(filters_[0].pitch),
         product_step_(odd_pitch<float>(block_ * product_pitch_)),
         inputs_(layout_.add<float>(tiling_.transforms.products * input_step_)),
         products_(layout_.add<float>(tiling_.transforms.products * product_step_)),
+        tile_step_(odd_pitch<float>(g.c)),
+        tile_(layout_.add<float>(paired_ ? tile.products * tile_step_ : 0)),
         fetches_(g.dilation_h * g.dilation_w == 1 && grid_.across == 1),
         order_(tiling_.transforms.products) {
     const auto& weight_of = tiling_.transforms.weight_of;
@@ -59,7 +67,8 @@ class Winograd final : public ConvAlgorithm<float> {
       float* inputs = inputs_.in(scratch + thread * layout_.bytes());
       float* products = products_.in(scratch + thread * layout_.bytes());
       const auto& panel = filters_[cell.panel];
-      if (cell.fresh) tiling_.transform_input(x, cell.rows, inputs, input_pitch_, input_step_);
+      if (cell.fresh && paired_) transform_to_pairs(x, cell.rows, tile_.in(scratch + thread * layout_.bytes()), inputs);
+      else if (cell.fresh) tiling_.transform_input(x, cell.rows, inputs, input_pitch_, input_step_);
       Runs next;
       if (fetches_)
         tiling_.list_memory(x, output, {cell.rows.end, std::min(cuts.count, cell.rows.end + cell.rows.size())}, next);
@@ -70,6 +79,15 @@ class Winograd final : public ConvAlgorithm<float> {
   }
 
  private:
+  // Each tile is rounded straight after its transform, while it is in L1.
+  void transform_to_pairs(const float* x, Range tiles, float* tile, float* inputs) const {
+    Pair* to = reinterpret_cast<Pair*>(inputs);
+    for (Index i = tiles.begin; i < tiles.end; ++i, to += input_pitch_) {
+      tiling_.transform_input(x, {i, i + 1}, tile, 0, tile_step_);
+      paired_->pack_rows(to, input_step_, {tile, tile_step_}, tiling_.transforms.products, filters_.pairs());
+    }
+  }
+
   // Over all the panels, the `next` block's memory is fetched.
   void multiply_positions(const float* inputs, Cell cell, float* products, const Runs& next) const {
     const auto& panel = filters_[cell.panel];
@@ -81,6 +99,11 @@ class Winograd final : public ConvAlgorithm<float> {
       Output<float> output{products + position * product_step_, product_pitch_};
       output.cached = true;
       Ahead wanted = fetches_ ? next.piece(piece++, filters_.count() * positions) : Ahead{};
+      if (paired_) {
+        const StridedRows<Pair> rows{reinterpret_cast<const Pair*>(inputs) + position * input_step_, input_pitch_, wanted};
+        paired_->multiply(cell.rows.size(), rows, filters_.pairs(), cell.panel, tiling_.transforms.weight_of[position], output);
+        continue;
+      }
       for (const Range slice : slices) {
         const float* b =
             filters_.row(panel, tiling_.transforms.weight_of[position] * channels + slice.begin);
@@ -96,43 +119,62 @@ class Winograd final : public ConvAlgorithm<float> {
 
   ConvSetup<float> g;
   Tiling tiling_;
+  std::optional<PairedProduct> paired_;
   Filters<float> filters_;
   Split split_;
   Grid grid_;
   Index block_, input_pitch_, input_step_, product_pitch_, product_step_;
   Layout layout_;
   Slot<float> inputs_, products_;
+  Index tile_step_;
+  Slot<float> tile_;
   bool fetches_;
   std::vector<int> order_;  // Positions that share a weight follow each other, while it is in cache.
 };
 
 class WinogradKernel final : public TiledKernel {
  public:
-  WinogradKernel(const TileTransforms& tile, Tuning tuning)
+  WinogradKernel(const TileTransforms& tile, Tuning tuning, Precision precision)
       : TiledKernel(tile, "b" + std::to_string(tuning.block) + "." + kSplitNames[int(tuning.split)]), tuning_(tuning) {
     packing = "winograd." + name_of(tile);
+    set_precision(precision);
   }
 
  private:
-  double error_bound(const Conv2d& p) const override { return tiled_error(p, kKC); }
+  bool rounds() const { return precision == Precision::int16; }
+
+  Reason refuses(const Conv2d& p, const Machine& machine) const override {
+    if (Reason reason = TiledKernel::refuses(p, machine)) return reason;
+    return rounds() && p.groups > 1 ? "it needs groups=1" : Reason();
+  }
+  double error_bound(const Conv2d& p) const override {
+    if (!rounds()) return tiled_error(p, kKC);
+    const double depth = std::min(p.c, paired_shape(p, tile).slice_depth);
+    return tiled_error(p, kKC) + std::max(amplification(p) * varied_int16_error(depth), 2 * equal_int16_error(depth));
+  }
   Index tasks(const Conv2d& p, const Machine&) const override { return tuning_.split == Split::images ? p.n : 0; }
   double packed_weights(const Conv2d& p, const Machine& machine) const override {
     return double(tile.weights) * p.c * machine.padded(p.group_k());
   }
   double scratch(const Conv2d& p, const Machine& machine) const override {
     const double block = std::min(tuning_.block, round_up(tiles(p), kMR));
-    return tile.products * (machine.block_bytes(block * machine.padded(p.c)) + machine.block_bytes(block * machine.nr));
+    const double row = rounds() ? paired_bytes(machine, paired_shape(p, tile)) / machine.itemsize : machine.padded(p.c);
+    const double one_tile = rounds() ? machine.block_bytes(p.c) : 0;
+    return tile.products * (machine.block_bytes(block * row) + machine.block_bytes(block * machine.nr) + one_tile);
   }
   double cycles(const Conv2d& p, const Machine& machine) const override {
     const Index across = tuning_.split == Split::channels ? std::min(machine.threads, ceil_div(p.k, machine.nr)) : 1;
     const Index down = machine.threads / across, count = tiles(p);
-    const double products = p.groups * tile.products * machine.product_cycles(count, p.group_k(), p.group_c());
-    const double weights = packed_weights(p, machine) * machine.itemsize, own = scratch(p, machine);
+    const PairedShape shape = paired_shape(p, tile);
+    const double products = tile.products * (rounds() ? paired_cycles(precision, machine, count, shape)
+                                                      : p.groups * machine.product_cycles(count, p.group_k(), p.group_c()));
+    const double rounding = rounds() ? pairing_cycles(precision, machine, shape) * across * count * tile.products : 0;
+    const double weights = packed_weights(p, machine) * (rounds() ? 2 : machine.itemsize), own = scratch(p, machine);
     const double passes = down * ceil_div(ceil_div(count, down), tuning_.block);
     const double streaming = machine.weight_cycles(weights, passes, weights + own);
     const double spills = machine.stream_cycles(passes * across * own, own);
     const double transforms = transform_cycles(p, machine, across * p.c + p.groups * machine.padded(p.group_k()));
-    return overlapped(products, streaming) + transforms + spills;
+    return overlapped(products, streaming) + transforms + rounding + spills;
   }
   std::unique_ptr<Runner> make(const ConvSpec& spec) const override {
     return staged<Winograd>(spec, fuses_pooling(spec), tile, tuning_);
@@ -145,24 +187,33 @@ class WinogradKernel final : public TiledKernel {
 
 void add_winograd(Catalog& catalog) {
   constexpr Split tiles = Split::tiles, channels = Split::channels, images = Split::images;
-  const auto add = [&](const TileTransforms& tile, std::initializer_list<Tuning> tunings) {
-    for (const Tuning& tuning : tunings) catalog.add<WinogradKernel>(tile, tuning);
+  constexpr bool int16 = true;
+  struct Variant {
+    Index block;
+    Split split;
+    bool also_int16 = false;  // The largest tiles would magnify its rounding past any useful budget.
   };
-  add(square_tile<2, 3>(), {{24, tiles}, {54, channels}});
-  add(square_tile<3, 3>(), {{54, channels}});
-  add(square_tile<4, 3>(), {{12, tiles}, {24, tiles}, {54, tiles}, {54, channels}, {24, images}});
-  add(square_tile<5, 3>(), {{24, tiles}, {54, channels}});
+  const auto add = [&](const TileTransforms& tile, std::initializer_list<Variant> variants) {
+    for (const auto [block, split, also_int16] : variants) {
+      catalog.add<WinogradKernel>(tile, Tuning{block, split}, Precision::full);
+      if (also_int16) catalog.add<WinogradKernel>(tile, Tuning{block, split}, Precision::int16);
+    }
+  };
+  add(square_tile<2, 3>(), {{24, tiles}, {54, channels, int16}});
+  add(square_tile<3, 3>(), {{54, channels, int16}});
+  add(square_tile<4, 3>(), {{12, tiles, int16}, {24, tiles, int16}, {54, tiles, int16}, {54, channels, int16}, {24, images}});
+  add(square_tile<5, 3>(), {{24, tiles, int16}, {54, channels, int16}});
   add(square_tile<6, 3>(), {{12, tiles}, {36, tiles}, {54, channels}});
-  add(square_tile<2, 5>(), {{54, channels}});
+  add(square_tile<2, 5>(), {{54, channels, int16}});
   add(square_tile<4, 5>(), {{24, tiles}, {54, channels}});
-  add(square_tile<2, 3, 2>(), {{54, channels}});
-  add(square_tile<4, 3, 2>(), {{12, tiles}, {54, channels}});
-  add(square_tile<4, 5, 2>(), {{12, tiles}});
+  add(square_tile<2, 3, 2>(), {{54, channels, int16}});
+  add(square_tile<4, 3, 2>(), {{12, tiles, int16}, {54, channels, int16}});
+  add(square_tile<4, 5, 2>(), {{12, tiles, int16}});
   add(square_tile<4, 7, 2>(), {{12, tiles}});
-  add(row_tile<2, 7>(), {{96, tiles}});
-  add(column_tile<2, 7>(), {{96, tiles}});
-  add(row_tile<6, 3>(), {{54, channels}});
-  add(column_tile<6, 3>(), {{54, channels}});
+  add(row_tile<2, 7>(), {{96, tiles, int16}});
+  add(column_tile<2, 7>(), {{96, tiles, int16}});
+  add(row_tile<6, 3>(), {{54, channels, int16}});
+  add(column_tile<6, 3>(), {{54, channels, int16}});
 }
 
 }  // namespace kp::KP_ISA

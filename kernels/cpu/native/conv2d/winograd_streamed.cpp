@@ -83,7 +83,7 @@ class Streamed final : public ConvAlgorithm<float> {
   Streamed(const ConvSetup<float>& setup, const TileTransforms& tile)
       : g(setup),
         tiling_(g, tile),
-        filters_(g, 9, [](float* panel, Index, Index c, const float* taps) { copy(panel + c * 9 * L, taps, 9 * L); }, L),
+        filters_(g, 9, [](float* panel, Index, Index c, const float* taps) { copy(panel + c * 9 * L, taps, 9 * L); }, {}, L),
         grid_(Grid::over(ceil_div(g.n * tiling_.per_image(), kTiles), filters_.count(), g.threads, true)),
         block_(std::min<Index>(kBlock, round_up(g.n * tiling_.per_image(), kTiles))),
         input_step_(ceil_div(g.c, L) * kVector),

@@ -4,6 +4,7 @@
 #include "core/balance.h"
 #include "core/conv.h"
 #include "core/pack.h"
+#include "core/paired.h"
 
 namespace kp::KP_ISA {
 
@@ -19,8 +20,10 @@ class Filters {
 
   // A panel has `rows` rows for each of its group's input channels. For every channel,
   // place(panel, pitch, channel, taps) writes them, given its R*S rows of `pitch` weights.
+  // With a paired product, the panels are kept only as it packs them.
   template <class Place>
-  Filters(const ConvSetup<T>& setup, Index rows, const Place& place, Index most_width = kNR<T>) {
+  Filters(const ConvSetup<T>& setup, Index rows, const Place& place, const std::optional<PairedProduct>& paired,
+          Index most_width = kNR<T>) {
     const Index channels = setup.group_c();
     Index size = 0;
     for (Index group = 0; group < setup.groups; ++group) {
@@ -31,11 +34,21 @@ class Filters {
         size += rows * channels * pitch;
       }
     }
+    if constexpr (std::is_same_v<T, float>)
+      if (paired) {
+        pairs_ = setup.weights->template get<Pair>(paired->size(), [&](Pair* to) {
+          const auto panels = allocate<float>(size);
+          fill(panels.get(), size, setup, place, most_width);
+          paired->pack_b(to, panels.get(), setup.threads);
+        });
+        return;
+      }
     data_ = setup.weights->template get<T>(size, [&](T* to) { fill(to, size, setup, place, most_width); });
   }
 
   Index count() const { return Index(panels_.size()); }
   const Columns& operator[](Index panel) const { return panels_[panel]; }
+  const Pair* pairs() const { return pairs_; }
   const T* row(const Columns& panel, Index index) const {
     return data_ + panel.offset + index * panel.pitch;
   }
@@ -65,7 +78,8 @@ class Filters {
   }
 
   std::vector<Columns> panels_;
-  const T* data_;
+  const T* data_ = nullptr;
+  const Pair* pairs_ = nullptr;
 };
 
 }  // namespace kp::KP_ISA

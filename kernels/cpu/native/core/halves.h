@@ -66,6 +66,21 @@ KP_INLINE void convert(To* to, const From* from, Index count) {
   for (Index i = 0; i < count; ++i) to[i] = To(from[i]);
 }
 
+#ifdef __F16C__
+inline void convert(float* to, const Float16* from, Index count) {
+  Index i = 0;
+  for (; i + 8 <= count; i += 8) _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i))));
+  for (; i < count; ++i) to[i] = _cvtsh_ss(from[i].bits);
+}
+
+inline void convert(Float16* to, const float* from, Index count) {
+  constexpr int kNearest = _MM_FROUND_TO_NEAREST_INT;
+  Index i = 0;
+  for (; i + 8 <= count; i += 8) _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i), _mm256_cvtps_ph(_mm256_loadu_ps(from + i), kNearest));
+  for (; i < count; ++i) to[i].bits = _cvtss_sh(from[i], kNearest);
+}
+#endif
+
 // A copy of an array that may be null, in its arithmetic type.
 template <class Stored>
 Buffer<Arithmetic<Stored>> widened(const void* from, Index count) {

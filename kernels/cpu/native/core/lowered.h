@@ -30,23 +30,23 @@ class Lowered final : public ConvAlgorithm<T> {
   Lowered(const ConvSetup<T>& setup, LoweredTuning tuning)
       : setup_(setup),
         lowering_(setup),
+        paired_(paired_product(setup.precision, {lowering_.segments, lowering_.length, setup.k}, setup.capabilities)),
         filters_(setup, setup.taps(),
                  [&](T* panel, Index pitch, Index c, const T* taps) {
                    for (Index r = 0; r < setup.r; ++r)
                      for (Index s = 0; s < setup.s; ++s, taps += pitch)
                        copy(panel + (lowering_.tap_order(r, s) * setup.group_c() + c) * pitch, taps,
                             pitch);
-                 }),
+                 }, paired_),
         block_(std::min<Index>(tuning.block, round_up(setup.n * setup.pixels(), kMR))),
         grid_(Grid::over(ceil_div(setup.n * setup.pixels(), kMR), filters_.count(), setup.threads,
                          tuning.split == tuning.by_channels)),
         table_(layout_.add<const T*>(lowering_.segments * block_)),
         room_(layout_.add<T>(lowering_.room(block_))),
-        turned_(layout_.add<T>(kChannelsLast ? 0 : block_ * kNR<T>)) {
-    const Index length = lowering_.length;
-    for (const Range segments : Blocks({0, lowering_.segments}, std::max<Index>(1, kLoweredSlice / length)))
-      for (const Range part : Blocks({0, length}, kLoweredSlice)) slices_.push_back({segments, part});
-  }
+        turned_(layout_.add<T>(kChannelsLast ? 0 : block_ * kNR<T>)),
+        pair_pitch_(paired_ ? odd_pitch<Pair>(paired_->row_size()) : 0),
+        pairs_(layout_.add<Pair>(block_ * pair_pitch_)),
+        slices_(slices_of(lowering_.segments, lowering_.length, kLoweredSlice)) {}
 
   Index workspace() const override { return grid_.size() * layout_.bytes(); }
 
@@ -57,6 +57,12 @@ class Lowered final : public ConvAlgorithm<T> {
       const auto& panel = filters_[cell.panel];
       const Output<T> whole{y, setup_.k, setup_.biases, kChannelsLast ? residual : nullptr, setup_.activation};
       Output<T> corner = whole.at(cell.rows.begin, panel.first);
+      if constexpr (kChannelsLast && std::is_same_v<T, float>)
+        if (paired_) {
+          if (cell.fresh)
+            paired_->pack_rows(pairs_.in(mine), pair_pitch_, {nullptr, block_, table_.in(mine)}, cell.rows.size(), filters_.pairs());
+          return paired_->multiply(cell.rows.size(), {pairs_.in(mine), pair_pitch_}, filters_.pairs(), cell.panel, 0, corner);
+        }
       if constexpr (kChannelsLast) return multiply_panel(table_.in(mine), cell.rows, panel, corner);
       // The block is summed channels-last in scratch, and turned on its way out.
       T* turned = corner.c = turned_.in(mine);
@@ -80,10 +86,6 @@ class Lowered final : public ConvAlgorithm<T> {
   }
 
  private:
-  struct Slice {
-    Range segments, part;
-  };
-
   void multiply_panel(const T* const* table, Range pixels, const typename Filters<T>::Columns& panel,
                       const Output<T>& corner) const {
     for (const Slice& slice : slices_) {
@@ -100,29 +102,46 @@ class Lowered final : public ConvAlgorithm<T> {
 
   ConvSetup<T> setup_;
   Lowering lowering_;
+  std::optional<PairedProduct> paired_;
   Filters<T> filters_;
   Index block_;
   Grid grid_;
   Layout layout_;
   Slot<const T*> table_;
   Slot<T> room_, turned_;
+  Index pair_pitch_;
+  Slot<Pair> pairs_;
   std::vector<Slice> slices_;
 };
 
 // What the lowered kernels say alike of themselves.
 class LoweredKernel : public ConvKernel {
  protected:
-  LoweredKernel(const char* family, const std::string& variant, LoweredTuning tuning)
+  LoweredKernel(const char* family, const std::string& variant, LoweredTuning tuning, Precision precision = Precision::full)
       : ConvKernel(family, variant + tuning.name(), kFloatingPoint), tuning(tuning) {
     packing = family + ("." + variant);
+    set_precision(precision);
+  }
+
+  Reason refuses(const Conv2d& p, const Machine& machine) const override {
+    return precision != Precision::full && p.groups > 1 ? "it needs groups=1" : refuses_pairs(precision, machine);
   }
 
   double error_bound(const Conv2d& p) const override {
+    if (precision != Precision::full) return paired_error(precision, p.dtype, p.depth());
     return sum_error(p.dtype, sliced_terms(p.depth(), kLoweredSlice));
   }
 
   double block(const Conv2d& p) const { return std::min(tuning.block, round_up(p.n * p.pixels(), kMR)); }
   double table_bytes(const Conv2d& p, Index segments) const { return block(p) * segments * sizeof(void*); }
+
+  static PairedShape paired_shape(const Conv2d& p, Index segments) { return {segments, p.depth() / segments, p.k}; }
+
+  // Of a block's rows, once they are packed into pairs.
+  double pair_bytes(const Conv2d& p, const Machine& machine, Index segments) const {
+    if (precision == Precision::full) return 0;
+    return block(p) * (paired_bytes(machine, paired_shape(p, segments)) + machine.block_bytes(0));
+  }
 
   // `lowering` is the cost of finding or building one pixel's row, of which `share` is multiplied.
   double lowered_cycles(const Conv2d& p, const Machine& machine, Index segments, double lowering,
@@ -130,9 +149,16 @@ class LoweredKernel : public ConvKernel {
     const Index pixels = p.n * p.pixels();
     const Index across = tuning.split == tuning.by_channels ? std::min(machine.threads, ceil_div(p.k, machine.nr)) : 1;
     const Index down = machine.threads / across;
-    const double products = p.groups * machine.product_cycles(pixels, p.group_k(), std::rint(share * p.depth()) + 2 * segments);
-    const double weights = packed_weights(p, machine) * machine.itemsize;
     const double passes = down * ceil_div(ceil_div(pixels, down), tuning.block);
+    double products = p.groups * machine.product_cycles(pixels, p.group_k(), std::rint(share * p.depth()) + 2 * segments);
+    double weights = packed_weights(p, machine) * machine.itemsize;
+    if (precision != Precision::full) {
+      const PairedShape shape = paired_shape(p, segments);
+      const double rows = pair_bytes(p, machine, segments);
+      products = paired_cycles(precision, machine, pixels, shape) + machine.stream_cycles(passes * across * rows, rows);
+      lowering += pairing_cycles(precision, machine, shape);
+      weights /= 2;
+    }
     return overlapped(products, machine.weight_cycles(weights, passes, weights / across)) + lowering * across * pixels;
   }
 

@@ -23,20 +23,26 @@ struct Ahead {
   Index bytes = 0;
 };
 
+// The instruction of a step. core/dots.h has those for 16-bit numbers.
+struct MultiplyAdd {
+  template <class V>
+  static KP_INLINE V add(V sum, V a, V b) { return sum + a * b; }
+};
+
 template <class T, int MR, int NV>
 struct Tile {
   static constexpr int kRows = MR, kVectors = NV;
   Vec<T> sum[MR][NV] = {};
 
   // Adds column p of A times a row of B, whose last vector is `last`.
-  template <class Last>
+  template <class Dot = MultiplyAdd, class Last>
   KP_INLINE void step(const T* const (&a)[MR], Index p, const T* b, Last last) {
     Vec<T> row[NV];
     KP_UNROLL for (int v = 0; v < NV; ++v)
       row[v] = v + 1 < NV ? load(b + v * kLanes<T>) : last.load(b + v * kLanes<T>);
     KP_UNROLL for (int i = 0; i < MR; ++i) {
       const Vec<T> element = splat(a[i][p]);
-      KP_UNROLL for (int v = 0; v < NV; ++v) sum[i][v] += element * row[v];
+      KP_UNROLL for (int v = 0; v < NV; ++v) sum[i][v] = Dot::add(sum[i][v], element, row[v]);
     }
   }
 
@@ -188,9 +194,9 @@ struct Fetcher {
 };
 
 // `count` tiles of MR rows from `row` on.
-template <int MR, int NV, class T, class Rows>
+template <class Dot, int MR, int NV, class T, class Rows, class Sink>
 __attribute__((noinline)) void multiply_tiles(Index row, Index count, const Rows& rows,
-                                              const Panel<T>& panel, const Output<T>& sink,
+                                              const Panel<T>& panel, const Sink& sink,
                                               Fetcher (&fetchers)[2]) {
   Fetcher first = fetchers[0], second = fetchers[1];
   const Index depth = panel.depth;
@@ -211,7 +217,7 @@ __attribute__((noinline)) void multiply_tiles(Index row, Index count, const Rows
         continue;
       }
       const auto step = [&](Index p) KP_LAMBDA {
-        tile.step(a, p, b, Whole<T>{});
+        tile.template step<Dot>(a, p, b, Whole<T>{});
         b += NV * kLanes<T>;
       };
       Index p = 0;
@@ -228,8 +234,8 @@ __attribute__((noinline)) void multiply_tiles(Index row, Index count, const Rows
 }
 
 // `count` rows of A times one panel. Tiles differ by at most one row, so that none is very short.
-template <class T, class Rows>
-void multiply(Index count, const Rows& rows, const Panel<T>& panel, const Output<T>& sink,
+template <class Dot = MultiplyAdd, class T, class Rows, class Sink>
+void multiply(Index count, const Rows& rows, const Panel<T>& panel, const Sink& sink,
               Ahead ahead = {}) {
   with_constant<kNV>(ceil_div(panel.width, kLanes<T>), [&](auto nv) KP_LAMBDA {
     constexpr int NV = decltype(nv)::value, MR = rows_for(NV);
@@ -238,7 +244,7 @@ void multiply(Index count, const Rows& rows, const Panel<T>& panel, const Output
     Fetcher fetchers[2] = {{ahead, panel.data, steps}, {rows.ahead, panel.data, steps}};
     const auto run = [&](Index row, Index number, Index mr) KP_LAMBDA {
       with_constant<MR>(mr, [&](auto constant) KP_LAMBDA {
-        multiply_tiles<decltype(constant)::value, NV>(row, number, rows, panel, sink, fetchers);
+        multiply_tiles<Dot, decltype(constant)::value, NV>(row, number, rows, panel, sink, fetchers);
       });
     };
     if (taller) run(0, taller, height + 1);
@@ -247,7 +253,7 @@ void multiply(Index count, const Rows& rows, const Panel<T>& panel, const Output
 }
 
 #define KP_MULTIPLY(T, Rows) \
-  template void multiply(Index, const Rows<T>&, const Panel<T>&, const Output<T>&, Ahead)
+  template void multiply<MultiplyAdd>(Index, const Rows<T>&, const Panel<T>&, const Output<T>&, Ahead)
 extern KP_MULTIPLY(float, StridedRows);
 extern KP_MULTIPLY(float, IndirectRows);
 extern KP_MULTIPLY(double, StridedRows);

@@ -100,7 +100,7 @@ class Part {
     return Vec<T>(_mm256_maskload_ps(reinterpret_cast<const float*>(from), mask));
 #else
     if constexpr (sizeof(T) == 8) return Vec<T>{from[0], 0};
-    else return Vec<T>{from[0], count_ > 1 ? from[1] : 0, count_ > 2 ? from[2] : 0, 0};
+    else return Vec<T>{count_ > 0 ? from[0] : 0, count_ > 1 ? from[1] : 0, count_ > 2 ? from[2] : 0, 0};
 #endif
 #endif
   }

@@ -22,10 +22,7 @@ class Packed final : public MatmulAlgorithm<T> {
     layout_.add<std::byte>(std::max(constant ? 0 : g.threads * blocked_.workspace(),
                                     constant || may_share ? prepacked_.workspace() : 0));
     shared_ = layout_.add<T>(may_share * prepacked_.size());
-    if (!constant) return;
-    const Index count = g.constant.batch_step ? g.batch : 1;
-    constant_ = g.weights->template get<T>(count * prepacked_.size(),
-                                           [&](T* to) { prepacked_.fill(to, g.constant, count); });
+    if (constant) constant_ = prepacked_.constant();
   }
 
   Index workspace() const override { return layout_.bytes(); }
@@ -34,7 +31,7 @@ class Packed final : public MatmulAlgorithm<T> {
     if (constant_)
       return prepacked_.run(batch, a, constant_, g.constant.batch_step ? prepacked_.size() : 0, c, scratch);
     if (batch > 1 && !b.batch_step) {
-      prepacked_.fill(shared_.in(scratch), b, 1);
+      prepacked_.fill(shared_.in(scratch), b, 1, nullptr);
       return prepacked_.run(batch, a, shared_.in(scratch), 0, c, scratch);
     }
     const auto multiply = [&](int thread, Range matrices, int cell) {

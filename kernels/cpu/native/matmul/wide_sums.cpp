@@ -72,7 +72,7 @@ class WideSums final : public Runner {
 
 class WideSumsKernel final : public MatmulKernel {
  public:
-  WideSumsKernel() : MatmulKernel("gemm", "wide_sums") {}
+  WideSumsKernel() : MatmulKernel("gemm", "wide_sums") { arithmetic = "float64"; }
 
  private:
   double error_bound(const Matmul& p) const override { return long_sum_error(p.dtype, p.k); }
