@@ -160,7 +160,7 @@ class WinogradKernel final : public TiledKernel {
     const double block = std::min(tuning_.block, round_up(tiles(p), kMR));
     const double row = rounds() ? paired_bytes(machine, paired_shape(p, tile)) / machine.itemsize : machine.padded(p.c);
     const double one_tile = rounds() ? machine.block_bytes(p.c) : 0;
-    return tile.products * (machine.block_bytes(block * row) + machine.block_bytes(block * machine.nr) + one_tile);
+    return tile.products * (machine.block_bytes(block * row) + machine.block_bytes(block * panel_width(precision, machine)) + one_tile);
   }
   double cycles(const Conv2d& p, const Machine& machine) const override {
     const Index across = tuning_.split == Split::channels ? std::min(machine.threads, ceil_div(p.k, machine.nr)) : 1;

@@ -19,6 +19,7 @@ struct EmulatedInt16Dot {
     const auto low = [](Pairs pairs) KP_LAMBDA { return Pairs(Bits(pairs) << 16) >> 16; };
     return Pairs(Bits(sum) + Bits(low(a) * low(b)) + Bits((a >> 16) * (b >> 16)));
   }
+  static KP_INLINE Pairs add(Pairs sum, Pairs a, const Pair* b) { return add(sum, a, load(b)); }
 };
 
 // The sums are the bits of float32 values. The upper product is added first, each addition is
@@ -49,6 +50,15 @@ struct Int16Dot {
 #endif
     return sum;
   }
+#ifdef __AVX2__
+  static KP_INLINE Pairs add(Pairs sum, Pairs a, const Pair* b) {
+    Pairs products;
+    asm("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0"
+        : "+v"(sum), "=&v"(products)
+        : "m"(*reinterpret_cast<const Pair(*)[kLanes<Pair>]>(b)), "v"(a));
+    return sum;
+  }
+#endif
 };
 
 #if defined(__AVX512F__)

@@ -24,6 +24,7 @@ class Filters {
   template <class Place>
   Filters(const ConvSetup<T>& setup, Index rows, const Place& place, const std::optional<PairedProduct>& paired,
           Index most_width = kNR<T>) {
+    if (paired) most_width = paired->panel_width();
     const Index channels = setup.group_c();
     Index size = 0;
     for (Index group = 0; group < setup.groups; ++group) {

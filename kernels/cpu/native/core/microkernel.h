@@ -14,8 +14,9 @@ constexpr int kNV = tile_vectors(kRegisters);
 template <class T>
 constexpr int kNR = kNV * kLanes<T>;
 
-// One vector across needs more rows to cover the latency of a multiply-add.
-constexpr int rows_for(int vectors) { return vectors == 1 ? 8 : kMR; }
+// One vector across needs more rows to cover the latency of a multiply-add, and more than NV need
+// fewer to fit in the registers.
+constexpr int rows_for(int vectors) { return vectors == 1 ? 8 : std::min(kMR, kMR * kNV / vectors); }
 
 // Memory to draw into L2 while a product runs: normally the next panel.
 struct Ahead {
@@ -37,12 +38,17 @@ struct Tile {
   // Adds column p of A times a row of B, whose last vector is `last`.
   template <class Dot = MultiplyAdd, class Last>
   KP_INLINE void step(const T* const (&a)[MR], Index p, const T* b, Last last) {
-    Vec<T> row[NV];
-    KP_UNROLL for (int v = 0; v < NV; ++v)
+    // Past NV vectors, no register is left to hold B, and the instruction reads it from memory.
+    constexpr int kHeld = std::min(NV, kNV);
+    Vec<T> row[kHeld];
+    KP_UNROLL for (int v = 0; v < kHeld; ++v)
       row[v] = v + 1 < NV ? load(b + v * kLanes<T>) : last.load(b + v * kLanes<T>);
     KP_UNROLL for (int i = 0; i < MR; ++i) {
       const Vec<T> element = splat(a[i][p]);
-      KP_UNROLL for (int v = 0; v < NV; ++v) sum[i][v] = Dot::add(sum[i][v], element, row[v]);
+      KP_UNROLL for (int v = 0; v < kHeld; ++v) sum[i][v] = Dot::add(sum[i][v], element, row[v]);
+      if constexpr (kHeld < NV) {
+        KP_UNROLL for (int v = kHeld; v < NV; ++v) sum[i][v] = Dot::add(sum[i][v], element, b + v * kLanes<T>);
+      }
     }
   }
 
@@ -234,10 +240,10 @@ __attribute__((noinline)) void multiply_tiles(Index row, Index count, const Rows
 }
 
 // `count` rows of A times one panel. Tiles differ by at most one row, so that none is very short.
-template <class Dot = MultiplyAdd, class T, class Rows, class Sink>
+template <class Dot = MultiplyAdd, int MostVectors = kNV, class T, class Rows, class Sink>
 void multiply(Index count, const Rows& rows, const Panel<T>& panel, const Sink& sink,
               Ahead ahead = {}) {
-  with_constant<kNV>(ceil_div(panel.width, kLanes<T>), [&](auto nv) KP_LAMBDA {
+  with_constant<MostVectors>(ceil_div(panel.width, kLanes<T>), [&](auto nv) KP_LAMBDA {
     constexpr int NV = decltype(nv)::value, MR = rows_for(NV);
     const Index tiles = ceil_div(count, MR), height = count / tiles, taller = count % tiles;
     const Index steps = tiles * rows.segments * ceil_div(panel.depth, kStepsPerFetch);
@@ -253,7 +259,7 @@ void multiply(Index count, const Rows& rows, const Panel<T>& panel, const Sink& 
 }
 
 #define KP_MULTIPLY(T, Rows) \
-  template void multiply<MultiplyAdd>(Index, const Rows<T>&, const Panel<T>&, const Output<T>&, Ahead)
+  template void multiply<MultiplyAdd, kNV>(Index, const Rows<T>&, const Panel<T>&, const Output<T>&, Ahead)
 extern KP_MULTIPLY(float, StridedRows);
 extern KP_MULTIPLY(float, IndirectRows);
 extern KP_MULTIPLY(double, StridedRows);

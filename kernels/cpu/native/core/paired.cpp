@@ -181,17 +181,26 @@ struct PairedOutput {
 };
 
 // Null where this instruction set has no such instruction.
-template <class Dot, bool Scaled>
+template <class Dot, bool Scaled, int Vectors = kNV>
 PairedProduct::Multiply multiplier() {
   if constexpr (std::is_void_v<Dot>) return nullptr;
   else
     return [](Index count, const StridedRows<Pair>& rows, const Panel<Pair>& panel, const PairedProduct::Scales& scales, Ahead ahead) {
-      multiply<Dot>(count, rows, panel, PairedOutput<Scaled>{scales}, ahead);
+      multiply<Dot, Vectors>(count, rows, panel, PairedOutput<Scaled>{scales}, ahead);
     };
 }
 
 bool has_vnni(Index vector_bytes, unsigned capabilities) {
   return vector_bytes > 16 && has(capabilities, vector_bytes == 64 ? Capability::avx512_vnni : Capability::avx_vnni);
+}
+
+// Without VNNI, AVX2 has no slot to spare for six broadcasts a step, so its tile is half as tall and
+// twice as wide.
+constexpr int plain_vectors(int vector_bytes, int registers) { return tile_vectors(registers) * (vector_bytes == 32 ? 2 : 1); }
+
+Index panel_vectors(Precision precision, int vector_bytes, int registers, unsigned capabilities) {
+  const bool plain = precision == Precision::int16 && !has_vnni(vector_bytes, capabilities);
+  return plain ? plain_vectors(vector_bytes, registers) : tile_vectors(registers);
 }
 
 Index slice_count(const PairedShape& shape) {
@@ -202,7 +211,10 @@ Index slice_count(const PairedShape& shape) {
 }  // namespace
 
 PairedProduct::PairedProduct(Precision precision, PairedShape shape, unsigned capabilities)
-    : precision_(precision), shape_(shape), panels_({0, shape.columns}, kNR<float>, L) {
+    : precision_(precision),
+      shape_(shape),
+      panel_width_(L * panel_vectors(precision, kVectorBytes, kRegisters, capabilities)),
+      panels_({0, shape.columns}, panel_width_, L) {
   for (const Slice& slice : slices_of(shape.segments, shape.length, shape.slice_depth, 2 * L)) {
     const Index pairs = slice.segments.size() * ceil_div(slice.part.size(), 2);
     slices_.push_back({slice, pairs, row_size_, panel_rows_});
@@ -210,7 +222,8 @@ PairedProduct::PairedProduct(Precision precision, PairedShape shape, unsigned ca
     row_size_ += round_up(pairs, L) + L, panel_rows_ += pairs + 1;
   }
   if (precision == Precision::bfloat16) multiply_ = multiplier<Bfloat16Dot, false>();
-  else multiply_ = has_vnni(kVectorBytes, capabilities) ? multiplier<VnniDot, true>() : multiplier<Int16Dot, true>();
+  else if (has_vnni(kVectorBytes, capabilities)) multiply_ = multiplier<VnniDot, true>();
+  else multiply_ = multiplier<Int16Dot, true, plain_vectors(kVectorBytes, kRegisters)>();
 }
 
 // Packed B is the equalisers, and then the panels.
@@ -364,6 +377,10 @@ double paired_error(Precision precision, Dtype dtype, Index depth) {
   if (precision == Precision::bfloat16) return sum_error(dtype, sliced_terms(depth, kPairedSlice));
   // Integer sums are exact. Only the scales and the adding up of slices round.
   return equal_int16_error(std::min(depth, kPairedSlice)) + sum_error(dtype, 16 + 2.0 * depth / kPairedSlice);
+}
+
+Index panel_width(Precision precision, const Machine& machine) {
+  return machine.lanes * panel_vectors(precision, machine.lanes * machine.itemsize, machine.registers, machine.capabilities);
 }
 
 double paired_bytes(const Machine& machine, const PairedShape& shape) {

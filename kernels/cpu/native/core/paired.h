@@ -56,8 +56,9 @@ class PairedProduct {
   // Of packed B, and of one packed row of A.
   Index size() const;
   Index row_size() const { return row_size_; }
+  Index panel_width() const { return panel_width_; }
 
-  // B comes in the panels of a float32 product, one after another. Each is [matrix][depth][pitch].
+  // B comes in float32 panels, one after another. Each is [matrix][depth][pitch].
   void pack_b(Pair* to, const float* panels, int threads) const;
   void pack_rows(Pair* to, Index pitch, const FloatRows& rows, Index count, const Pair* b) const;
 
@@ -79,6 +80,7 @@ class PairedProduct {
 
   Precision precision_;
   PairedShape shape_;
+  Index panel_width_;
   Blocks panels_;
   std::vector<PackedSlice> slices_;
   Index row_size_ = 0, panel_rows_ = 0;
@@ -102,6 +104,9 @@ double equal_int16_error(double depth);
 
 // All the error of a plain product, whose operands have this precision.
 double paired_error(Precision, Dtype, Index depth);
+
+// The most columns in a panel.
+Index panel_width(Precision, const Machine&);
 
 // The most bytes of a packed row of A, or of a packed column of B.
 double paired_bytes(const Machine&, const PairedShape&);

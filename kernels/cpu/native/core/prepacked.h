@@ -15,7 +15,7 @@ class Prepacked {
   explicit Prepacked(const MatmulSetup<T>& setup)
       : g(setup),
         paired_(paired_product(g.precision, {1, g.k, g.n}, g.capabilities)),
-        panels_({0, g.n}, kNR<T>, kLanes<T>),
+        panels_({0, g.n}, paired_ ? paired_->panel_width() : kNR<T>, kLanes<T>),
         pitch_(odd_pitch<T>(g.k)),
         pair_pitch_(paired_ ? odd_pitch<Pair>(paired_->row_size()) : 0) {
     // A block of A stays in L2 while the panels pass by, each fetched during the one before.
