@@ -347,9 +347,11 @@ void PairedProduct::multiply(Index count, StridedRows<Pair> rows, const Pair* b,
   for (const PackedSlice& slice : slices_) {
     const Pair *a = rows.data + slice.in_row, *end = b + (slice.pairs + 1) * pitch;
     const Scales scales{output.slice(&slice == &slices_.front(), &slice == &slices_.back()), a + slice.pairs, end - pitch, rows.step};
+    // What follows in B is fetched meanwhile. A few rows take too few steps to do that in one run.
+    Ahead next{end, (end - b) * Index(sizeof(Pair))}, other = std::exchange(rows.ahead, {});
+    if (!other.bytes) next.bytes /= 2, other = {end + (end - b) / 2, next.bytes};
     // Scratch has room for whole vectors, which are quicker to write.
-    multiply_(count, {a, rows.step, std::exchange(rows.ahead, {})}, {b, slice.pairs, output.cached ? pitch : columns.size()},
-              scales, {end, (end - b) * Index(sizeof(Pair))});
+    multiply_(count, {a, rows.step, other}, {b, slice.pairs, output.cached ? pitch : columns.size()}, scales, next);
     b = end;
   }
 }
@@ -392,7 +394,7 @@ double paired_cycles(Precision precision, const Machine& machine, double rows, c
   // The cost of a step over two terms, against one over a float32 term. Without VNNI it is two
   // instructions. SSE2's float32 step is two as well, and NEON runs the emulation.
   const Index vector_bytes = machine.lanes * machine.itemsize;
-  double step = vector_bytes == 64 ? 2.0 : vector_bytes == 32 ? 1.25 : machine.registers == 16 ? 1.0 : 5.0;
+  double step = vector_bytes == 64 ? 2.0 : vector_bytes == 32 ? 1.2 : machine.registers == 16 ? 1.0 : 5.0;
   if (has_vnni(vector_bytes, machine.capabilities)) step = 1;
   // Intel's processors, which are those with AMX, issue one of these for four multiply-adds.
   if (precision == Precision::bfloat16) step = has(machine.capabilities, Capability::amx_bf16) ? 4 : 1;
@@ -402,7 +404,7 @@ double paired_cycles(Precision precision, const Machine& machine, double rows, c
 
 double pairing_cycles(Precision precision, const Machine& machine, const PairedShape& shape) {
   const double vectors = shape.segments * (machine.vectors(shape.length) + 1.0);
-  return precision == Precision::int16 ? 2.2 * vectors + 12 * slice_count(shape) : vectors;
+  return precision == Precision::int16 ? 3 * vectors + 20 * slice_count(shape) : vectors;
 }
 
 }  // namespace kp::KP_ISA
