@@ -174,6 +174,7 @@ def own_kernels(monkeypatch):
     """These layers are so small that PyTorch might otherwise keep them."""
     cost = _choosing._cost
     monkeypatch.setattr(_choosing, "_cost", lambda p, o: cost(p, o) + 1e9 * ("vendor" in o.kernel))
+    monkeypatch.setattr(_choosing, "is_fast_half", lambda *_: False)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -262,8 +263,62 @@ def test_a_weight_that_the_graph_writes_is_not_packed():
         torch.testing.assert_close(y, model.b(x))
 
 
-def test_autocast_stays_with_pytorch(check):
-    model, x = Net(residual).eval(), torch.randn(1, 8, 6, 6)
-    fast = optimize(model, x)
+def in_and_out_of_autocast(m, x):
+    with torch.autocast("cpu", enabled=False):
+        wide = m.b(x), m.attention(t := tokens(x), t, t)[0]
+    with torch.autocast("cpu", torch.float16):
+        narrow = m.overlapping(x), m.normed(x)
+    return wide[0].relu(), wide[1], narrow[0], narrow[1].relu(), m.a(x)
+
+
+def cast_before_a_write(m, x):
+    y = m.a(x) * 1
+    return y, m.b(x.mul_(2)), m.a(x)
+
+
+AUTOCAST = {
+    name: CASES[name]
+    for name in (
+        *("shortcut", "pool", "upsampling", "spectral norm", "products by weights", "einsum"),
+        *("weight from the input", "attention", "encoder"),
+    )
+}
+AUTOCAST["regions"] = (
+    in_and_out_of_autocast,
+    ["Convolution", "Linear", "Attention", "Linear", "Convolution", "Convolution"],
+)
+AUTOCAST["write"] = cast_before_a_write, ["Convolution"] * 3
+
+
+@pytest.mark.parametrize("name", AUTOCAST)
+def test_autocast_has_the_same_fusions(name, check, steps):
+    function, expected = AUTOCAST[name]
+    model, x = Net(function).eval(), torch.randn(2, 8, 10, 12)
     with torch.autocast("cpu"):
-        check(fast, model, x, tolerance=0)
+        fast = optimize(model, x)
+        assert [described(step) for step in steps] == expected
+        check(fast, model, torch.randn(3, 8, 7, 9), tolerance=3e-2)
+    layers = [step for step in steps if isinstance(step.operation, _layers.Layer)]
+    assert all(step.prepared.plan for step in layers)
+    assert layers[-1].prepared.plan.problem.dtype == "bfloat16"
+
+
+def test_one_module_serves_with_and_without_autocast(check, steps):
+    model, x = Net(lambda m, x: m.b(residual(m, x))).eval(), torch.randn(1, 8, 6, 6)
+    fast = optimize(model, x)
+    for dtype, tolerance in (("float16", 4e-3), ("float32", 1e-4), ("bfloat16", 3e-2)):
+        half = None if dtype == "float32" else getattr(torch, dtype)
+        for _ in range(2):  # The first call after a change of weights is PyTorch's.
+            steps.clear()
+            with torch.autocast("cpu", half, enabled=bool(half)):
+                check(fast, model, x, tolerance=tolerance)
+        assert {step.prepared.plan.problem.dtype for step in steps} == {dtype}
+        with torch.no_grad():
+            model.b.weight.neg_()
+
+
+def test_attention_in_a_half_type(check, steps):
+    model = Net(lambda m, x: F.scaled_dot_product_attention(*x.unbind())).eval()
+    x = torch.randn(3, 1, 4, 270, 64, dtype=torch.bfloat16)
+    check(optimize(model, x), model, x, tolerance=2e-2)
+    assert steps[0].prepared.plan.problem.dtype == "float32"

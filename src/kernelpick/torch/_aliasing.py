@@ -15,7 +15,7 @@ _FRESH_NAMES = """
     hardtanh instance_norm interpolate layer_norm leaky_relu linear log log_softmax masked_fill
     matmul max_pool1d max_pool2d mean mish mm mul neg normalize pad pow prelu relu relu6 rms_norm
     roll rsqrt scaled_dot_product_attention sigmoid silu sin softmax softplus sqrt stack sub sum
-    tanh truediv where
+    tanh truediv where _to_copy
 """
 # Whether these copy depends on the operand's layout.
 _RESHAPING_NAMES = "contiguous flatten ravel reshape reshape_as to view view_as"

@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..kernels.constraints import DEFAULT, Constraints
+from ..kernels.dtypes import spelled
 from ..kernels.strides import dense_strides
+from . import _choosing, _devices
 from ._layers import Product
 from ._operations import FusedOp, PreparedCall
 
@@ -33,7 +35,10 @@ _SCRATCH = _Scratch()
 
 @dataclass(eq=False)
 class Attention(FusedOp):
-    """The operands are queries, keys and values, each (batch, heads, tokens, width)."""
+    """The operands are queries, keys and values, each (batch, heads, tokens, width).
+
+    Half types are widened, so that the scores are float32, as they are in PyTorch's fused kernel.
+    """
 
     scale: float | None
     order: tuple[int, ...]
@@ -50,9 +55,12 @@ class Attention(FusedOp):
         alike = k.shape == (batch, heads, keys, width) and v.shape[:3] == k.shape[:3]
         if not (alike and batch and width >= _LEAST_WIDTH and heads * queries * keys in _SCORES):
             return None
-        product = Product(constraints=self.constraints)
-        score = product.prepare((q[0], k[0].mT), reuse_weights)
-        mix = product.prepare((q.new_empty(heads, queries, keys), v[0]), reuse_weights)
+        if _choosing.is_fast_half(spelled(q.dtype), _devices.current_devices("cpu").selecting):
+            return None
+        product, wide = Product(constraints=self.constraints), torch.float32
+        score = product.prepare((q[0].float(), k[0].float().mT), reuse_weights)
+        weights = q.new_empty(heads, queries, keys, dtype=wide)
+        mix = product.prepare((weights, v[0].float()), reuse_weights)
         if not (score and mix):
             return None  # PyTorch's products are the faster.
         plans: Any = score.plan, mix.plan
@@ -60,10 +68,10 @@ class Attention(FusedOp):
 
         def run(q: Tensor, k: Tensor, v: Tensor, result: Tensor) -> None:
             scores = _SCRATCH.scores.as_strided(score.shape, score.strides)
-            mixed = q.new_empty(mix.shape)
+            mixed = q.new_empty(mix.shape, dtype=wide)
             for index in range(batch):
-                plans[0](q[index] * scale, k[index].mT, scores)
-                plans[1](torch.softmax(scores, 2, out=scores), v[index], mixed)
+                plans[0](q[index].float() * scale, k[index].float().mT, scores)
+                plans[1](torch.softmax(scores, 2, out=scores), v[index].float(), mixed)
                 result[index].copy_(mixed)
 
         shape = (batch, *mix.shape)

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.eval_frame import innermost_backend
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch.fx import Graph, GraphModule, Node
 
 from ..kernels.constraints import DEFAULT, Constraints
 from ..kernels.fields import Fields
-from . import _calls
+from . import _autocast, _calls
 from ._aliasing import RETYPING, Aliasing
 from ._attention import Attention
 from ._fusion import fuse
@@ -51,6 +52,14 @@ def backend(
     return compile_graph(graph_module, example_inputs, Constraints(**options or {}), _SHARED)
 
 
+def options_of(compiled: Any) -> Mapping[str, Any]:
+    """The options with which `torch.compile` made this module, if it did so for this back end."""
+    context = getattr(compiled, "dynamo_ctx", None)
+    wrapper = context and innermost_backend(context.callback)
+    ours = getattr(wrapper, "compiler_fn", None) is backend
+    return (ours and getattr(wrapper, "kwargs", {}).get("options")) or {}
+
+
 def compile_graph(
     module: GraphModule,
     example_inputs: Sequence[Any],
@@ -68,9 +77,12 @@ def compile_graph(
         return forward
     _fix_floats(graph)
     _drop_dropout(graph)
+    _autocast.mark_regions(graph)
     open_calls(graph)
+    casts = _autocast.insert_casts(graph)
     transparent = Aliasing(graph).is_transparent()
     fuse(graph, constraints)
+    _autocast.drop_unfused_casts(casts)
     if not any("operation" in node.meta for node in graph.nodes):
         return forward
     _keep_layouts(graph, transparent)

@@ -1,5 +1,6 @@
 """Reports what each layer runs on, and what that gains."""
 
+import math
 import re
 import statistics
 import time
@@ -9,11 +10,14 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
+from ..kernels import registry
+from ..kernels.dtypes import spelled
 from ..kernels.problems import Problem
 from ..selector.workloads.summary import label
 from ._attention import Attention
-from ._moves import MaxPool
+from ._moves import Join, MaxPool
 from ._program import SETTLE_AFTER, interceptor
 from ._steps import Step
 
@@ -32,6 +36,8 @@ class LayerReport:
     predicted_ms: float | None
     time_ms: float
     pytorch_ms: float
+    arithmetic: str | None = None
+    """What it multiplies in, such as `int16`. None for pooling and concatenation."""
 
     @property
     def gain(self) -> float:
@@ -83,21 +89,51 @@ def _report(step: Step, time_ms: float, pytorch_ms: float) -> LayerReport:
             prepared.choice.source,
             prepared.choice.predicted_ms if whole else None,
         )
-        return LayerReport(name, prepared.plan.problem, *answer, time_ms, pytorch_ms)
+        problem = prepared.plan.problem
+        arithmetic = registry.kernel(prepared.plan.kernel).arithmetic(problem)
+        return LayerReport(name, problem, *answer, time_ms, pytorch_ms, arithmetic)
     kind = "max_pool" if isinstance(step.operation, MaxPool) else "copy"
-    return LayerReport(name, None, kind if prepared else "pytorch", None, None, time_ms, pytorch_ms)
+    dtype = None if isinstance(step.operation, MaxPool | Join) else spelled(step.dtype)
+    kernel = kind if prepared else "pytorch"
+    return LayerReport(name, None, kernel, None, None, time_ms, pytorch_ms, dtype)
+
+
+def describe_error(ours: object, theirs: object) -> str:
+    """The relative L2 error of the worst of a model's results."""
+    errors = [
+        _relative_error(got.double(), wanted.double())
+        for got, wanted in zip(tree_leaves(ours), tree_leaves(theirs), strict=True)
+        if isinstance(wanted, Tensor) and wanted.is_floating_point() and not wanted.is_nested
+    ]
+    if not errors:
+        return "The model returns no floating-point tensor, so its error is not measured."
+    return f"The whole model's relative error here, against eager PyTorch: {max(errors):.1e}"
+
+
+def _relative_error(got: Tensor, wanted: Tensor) -> float:
+    """Values that are not finite, such as masked logits, only have to be the same."""
+    if got.shape != wanted.shape:
+        return math.inf
+    same = (got == wanted) | (got.isnan() & wanted.isnan())
+    distance = (got - wanted).masked_fill(same, 0).norm()
+    error = float(distance / wanted.nan_to_num(0, 0, 0).norm()) if distance else 0.0
+    return math.inf if math.isnan(error) else error
 
 
 def format_table(reports: list[LayerReport]) -> str:
     if not reports:
         return "The whole model stays with PyTorch: it trains, or has no layer that kernels run."
     total = sum(r.time_ms for r in reports), sum(r.pytorch_ms for r in reports)
-    rows = [("layer", "problem", "kernel", "source", "predicted ms", "ms", "PyTorch ms", "gain")]
+    texts = "layer", "problem", "kernel", "arithmetic", "source"
+    rows = [(*texts, "predicted ms", "ms", "PyTorch ms", "gain")]
     for r in (*reports, LayerReport("all layers", None, "", None, None, *total)):
         problem = label(r.problem) if r.problem else ""
         predicted = "" if r.predicted_ms is None else f"{r.predicted_ms:.3f}"
         times = f"{r.time_ms:.3f}", f"{r.pytorch_ms:.3f}", f"{r.gain:.2f}x"
-        rows.append((r.name, problem, r.kernel, r.source or "", predicted, *times))
+        rows.append(
+            (r.name, problem, r.kernel, r.arithmetic or "", r.source or "", predicted, *times)
+        )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    line = "  ".join(f"{{:{'<' if i < 4 else '>'}{width}}}" for i, width in enumerate(widths))
+    sides = "<" * len(texts) + ">" * (len(widths) - len(texts))
+    line = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
     return "\n".join(line.format(*row) for row in rows)

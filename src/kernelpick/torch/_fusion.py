@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 from torch.nn import functional
 
 from ..kernels.constraints import Constraints
+from . import _autocast
 from ._attention import Attention
 from ._calls import (
     arguments,
@@ -53,7 +54,8 @@ class FusedOpSpec:
         return self.kind, *plain, *shape, *(weight.identity(inputs) for weight in weights)
 
     def build(self, inputs: Sequence[Any]) -> FusedOp:
-        return self.kind(**evaluated(self.settings, inputs))
+        with _autocast.region(None):  # The graph's own casts are among the weights' calls.
+            return self.kind(**evaluated(self.settings, inputs))
 
 
 def _placeholder(*_operands: Any) -> None:
@@ -191,7 +193,8 @@ class _Fuser:
             any(call[option] for option in ("attn_mask", "dropout_p", "is_causal", "enable_gqa"))
             or isinstance(call["scale"], Node)
             or not all(is_dense(each) and example(each).ndim == 4 for each in operands)
-            or (result.device.type, result.dtype) != ("cpu", torch.float32)
+            or not result.is_cpu
+            or result.dtype == torch.float64
         ):
             return None
         return FusedOpSpec(
@@ -286,13 +289,14 @@ class _Fuser:
 
 
 def _sole_user(node: Node) -> Node | None:
-    """The only user, if the node's work can be put off until then: nothing between them writes."""
+    """The only user, if the node's work can be put off until then: nothing between them writes,
+    or turns autocast on or off."""
     if len(node.users) != 1:
         return None
     [user] = node.users
     between = node.next
     while between is not user:
-        if mutates(between) or is_opaque(between):
+        if mutates(between) or is_opaque(between) or _autocast.is_boundary(between):
             return None
         between = between.next
     return None if user.kwargs.get("out") is not None else user

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import get_device_states, set_device_states
 
+from . import _autocast
+
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -58,10 +60,11 @@ def differentiable(
     """`fast(*inputs)`, which a backward pass differentiates by running `model`."""
     saved, cpu_state = copied(inputs), torch.get_rng_state()
     devices, device_states = get_device_states(*inputs)
+    half = _autocast.current_type()
 
     def exact() -> Any:
         args, kwargs = copied(saved)
-        with torch.random.fork_rng(devices), torch.enable_grad():
+        with torch.random.fork_rng(devices), torch.enable_grad(), _autocast.region(half):
             torch.set_rng_state(cpu_state)
             if devices:
                 set_device_states(devices, device_states)

@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 from torch.fx.proxy import GraphAppendingTracer
 from torch.nn import functional
 
+from . import _autocast
 from ._calls import example, hints, is_dense, name
 
 _ATTENTION = inspect.signature(functional.multi_head_attention_forward)
@@ -35,14 +36,32 @@ def open_calls(graph: Graph) -> None:
         elif name(node) == "_transformer_encoder_layer_fwd" and not node.kwargs:
             *weights, mask, _mask_type = (*node.args, None, None)[:20]
             if mask is None and is_dense(node):
-                node.replace_all_uses_with(_inlined(node, _encoder_layer, weights))
-                graph.erase_node(node)
+                _open_encoder_layer(node, weights)
+
+
+def _open_encoder_layer(node: Node, arguments: list[Any]) -> None:
+    """Under autocast, PyTorch's own call returns the half type, whatever the trace says."""
+    half, traced = node.meta["autocast"], example(node)
+    lowered = half and traced.is_cpu and traced.dtype != torch.float64
+
+    def layer(*operands: Any) -> Any:
+        y = _encoder_layer(*operands)
+        return y.to(half) if lowered else y
+
+    node.replace_all_uses_with(_inlined(node, layer, arguments))
+    node.graph.erase_node(node)
+
+
+def _is_operand(value: Any, result: Node) -> bool:
+    """Whether it has the type and device of the result, or autocast gives it them."""
+    cast = result.meta["autocast"] and is_dense(value) and example(value).is_cpu
+    return is_dense(result) if cast else is_dense(value, result)
 
 
 def _open_einsum(node: Node, equation: str, a: Any, b: Any) -> None:
     """If it is a stack of matrix products, with the axes in any order."""
     terms = _TWO_TERMS.fullmatch(equation.replace(" ", ""))
-    if not terms or not (is_dense(a, node) and is_dense(b, node)):
+    if not terms or not (_is_operand(a, node) and _is_operand(b, node)):
         return
     left, right, result = terms.groups()
     summed = [label for label in left if label not in result]
@@ -77,8 +96,8 @@ def _open_attention(node: Node) -> None:
     if (
         any(call[option] for option in _RARE_OPTIONS)
         or [(user.target, user.args[1:]) for user in outputs] != [(operator.getitem, (0,))]
-        or not all(is_dense(each, outputs[0]) and example(each).ndim == 3 for each in sequences)
-        or not all(is_dense(mask, outputs[0]) for mask in masks if mask)
+        or not all(_is_operand(each, outputs[0]) and example(each).ndim == 3 for each in sequences)
+        or not all(_is_operand(mask, outputs[0]) for mask in masks if mask)
         # With weights, a row that is wholly masked gives NaN, where fused attention gives zero.
         or (any(masks) and call["need_weights"])
         or (call["is_causal"] and not call["attn_mask"])
@@ -97,7 +116,8 @@ def _inlined(node: Node, function: Callable[..., Proxy], arguments: list[Any]) -
     with node.graph.inserting_before(node):
         result = function(*map_arg(arguments, lambda n: proxies.setdefault(n, Proxy(n, tracer))))
     added = before.next
-    with example(arguments[0]).fake_mode, torch.no_grad():
+    half = node.meta["autocast"]
+    with example(arguments[0]).fake_mode, torch.no_grad(), _autocast.region(half):
         while added is not node:
             args, kwargs = map_arg((added.args, added.kwargs), example)
             call = added.target
@@ -105,6 +125,7 @@ def _inlined(node: Node, function: Callable[..., Proxy], arguments: list[Any]) -
                 call, args = getattr(args[0], call), args[1:]
             added.meta["example_value"] = call(*args, **kwargs)
             added.meta["nn_module_stack"] = node.meta.get("nn_module_stack", {})
+            added.meta["autocast"] = half
             added = added.next
     return result.node
 

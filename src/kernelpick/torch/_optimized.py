@@ -12,7 +12,8 @@ from torch.autograd import forward_ad
 
 from ..kernels.constraints import Constraints
 from ..kernels.errors import OperandError
-from ._explain import LayerReport, format_table, report_layers
+from ._compiler import options_of
+from ._explain import LayerReport, describe_error, format_table, report_layers
 from ._gradients import Inputs, copied, differentiable, is_observed, is_plain, state_of
 from ._tiny import elements, tiny_elements
 from ._tracing import Tracer
@@ -30,7 +31,8 @@ def optimize(
 
     `example_inputs` is a tuple of arguments, one tensor, or a dict of keyword arguments. The model
     is traced and its weights are transformed for them; other sizes need no example. The limits
-    are `kernelpick.select`'s, and hold for each layer.
+    are `kernelpick.select`'s, and hold for each layer: `max_error=2e-3` lets float32 layers
+    multiply in 16 bits.
     """
     if isinstance(model, Optimized):
         model = model.__wrapped__
@@ -61,7 +63,9 @@ def optimize(
 
 
 def explain(model: nn.Module, example_inputs: Any = None) -> list[LayerReport]:
-    """Prints and returns each layer's kernel, source, time and gain over eager PyTorch.
+    """Prints and returns each layer's kernel, arithmetic, source, time and gain over eager PyTorch.
+
+    It also prints how far the whole model's result is from eager PyTorch's.
 
     `model` is what `optimize` or `torch.compile` returned, or a plain module. The inputs default to
     those given to `optimize`.
@@ -69,11 +73,17 @@ def explain(model: nn.Module, example_inputs: Any = None) -> list[LayerReport]:
     if not isinstance(model, Optimized):
         if example_inputs is None:
             raise OperandError("cannot explain this model without example_inputs")
-        model = optimize(model, example_inputs)
+        model = optimize(model, example_inputs, **options_of(model))
     inputs = model._example if example_inputs is None else as_inputs(example_inputs)
     with inference(model):
         reports = report_layers(lambda: model._infer(*copied(inputs)))
     print(format_table(reports))
+    if reports:
+        with inference(model):
+            ours = model._infer(*copied(inputs))
+        with inference(model):
+            args, kwargs = copied(inputs)
+            print(describe_error(ours, model._original()(*args, **kwargs)))
     if reports and elements(*inputs) <= model._tiny:
         print("PyTorch runs inputs this small: entering the graph costs more than the layers gain.")
     return reports
@@ -185,7 +195,7 @@ class Optimized(nn.Module):  # type: ignore[misc]
         if (
             not self._repeatable
             or is_observed(model)
-            or torch._C._is_any_autocast_enabled()
+            or torch.is_autocast_enabled("cuda")
             or not is_plain((args, kwargs))
         ):
             return self._original()(*args, **kwargs)

@@ -42,6 +42,7 @@ class Step:
         except (NoKernelError, DeviceError) as error:
             self._report(error)
             self.prepared = None
+        self.dtype = operands[0].dtype
         self._shapes = [operand.shape for operand in operands]
         self.result: Tensor | None = None
         """Its place in an arena."""

@@ -19,7 +19,7 @@ _FOLDED_NAMES = """
     _weight_norm abs add batch_norm cat chunk clone contiguous detach div dot expand expand_as
     flatten flip float getattr getitem matmul mean mm mul mv neg norm normalize pad permute pow
     repeat reshape reshape_as rsqrt split sqrt squeeze stack std sub sum t to transpose truediv
-    type_as unsqueeze var vdot view view_as
+    type_as unsqueeze var vdot view view_as _to_copy
 """
 _FOLDED = frozenset(_FOLDED_NAMES.split())
 _SAMPLE_BYTES = 64
