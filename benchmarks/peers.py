@@ -17,6 +17,7 @@ import onnxruntime
 import torch
 from onnx import helper, numpy_helper
 
+from kernelpick.kernels import dtypes
 from kernelpick.kernels.operations import Conv2d
 
 sys.modules["openvino_telemetry"] = None  # OpenVINO then uses its silent stub.
@@ -28,18 +29,33 @@ Array = np.ndarray
 Calls = dict[str, Callable[[], Callable[[], Array]]]
 
 
-def pytorch(p: Conv2d, x: Array, weight: Array, bias: Array, threads: int) -> Calls:
+def pytorch(
+    p: Conv2d, x: Array, weight: Array, bias: Array, threads: int, dtype: Any = torch.float32
+) -> Calls:
+    """Its input and its result have the dtype too, as they would inside a network."""
     torch.set_num_threads(threads)
     geometry = ([sides[0] for sides in p.padding], p.stride, p.dilation, p.groups)
-    images = torch.from_numpy(x).contiguous(memory_format=torch.channels_last)
-    packed = torch.ops.mkldnn._reorder_convolution_weight(
-        torch.from_numpy(weight), *geometry, p.input
-    )
-    offsets, convolve = torch.from_numpy(bias), torch.ops.mkldnn._convolution_pointwise.default
-    return {"PyTorch": lambda: convolve(images, packed, offsets, *geometry, "none", [], "").numpy}
+    images, filters, offsets = (torch.from_numpy(each).to(dtype) for each in (x, weight, bias))
+    images = images.contiguous(memory_format=torch.channels_last)
+    packed = torch.ops.mkldnn._reorder_convolution_weight(filters, *geometry, p.input)
+    convolve = torch.ops.mkldnn._convolution_pointwise.default
+    return {"PyTorch": lambda: _later(convolve(images, packed, offsets, *geometry, "none", [], ""))}
 
 
-def _model(p: Conv2d, weight: Array, bias: Array, channels_last: bool) -> bytes:
+def pytorch_linear(a: Array, weight: Array, bias: Array, threads: int, dtype: Any) -> Calls:
+    """oneDNN's product by a packed (n, k) weight."""
+    torch.set_num_threads(threads)
+    rows, matrix, offsets = (torch.from_numpy(each).to(dtype) for each in (a, weight, bias))
+    packed = torch.ops.mkldnn._reorder_linear_weight(matrix, len(a))
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    return {"PyTorch": lambda: _later(multiply(rows, packed, offsets, "none", [], ""))}
+
+
+def _later(result: torch.Tensor) -> Callable[[], Array]:
+    return lambda: result.float().numpy()
+
+
+def conv_model(p: Conv2d, weight: Array, bias: Array, channels_last: bool) -> bytes:
     (top, bottom), (left, right) = p.padding
     ends = ("images", "maps") if channels_last else ("x", "y")
     nodes = [
@@ -57,12 +73,23 @@ def _model(p: Conv2d, weight: Array, bias: Array, channels_last: bool) -> bytes:
         nodes.insert(0, helper.make_node("Transpose", ["x"], ["images"], perm=[0, 3, 1, 2]))
         nodes.append(helper.make_node("Transpose", ["maps"], ["y"], perm=[0, 2, 3, 1]))
     order = (0, 2, 3, 1) if channels_last else (0, 1, 2, 3)
-    x, y = (
-        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [shape[i] for i in order])
-        for name, shape in (("x", p.input), ("y", p.output))
+    return _serialized(
+        nodes, *([shape[i] for i in order] for shape in (p.input, p.output)), weight, bias
+    )
+
+
+def linear_model(rows: int, weight: Array, bias: Array) -> bytes:
+    product = helper.make_node("Gemm", ["x", "weight", "bias"], ["y"], transB=1)
+    return _serialized([product], [rows, weight.shape[1]], [rows, len(weight)], weight, bias)
+
+
+def _serialized(nodes: list[Any], x: list[int], y: list[int], weight: Array, bias: Array) -> bytes:
+    ends = (
+        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)]
+        for name, shape in (("x", x), ("y", y))
     )
     constants = [numpy_helper.from_array(weight, "weight"), numpy_helper.from_array(bias, "bias")]
-    graph = helper.make_graph(nodes, "conv", [x], [y], constants)
+    graph = helper.make_graph(nodes, "layer", *ends, constants)
     opsets = [helper.make_opsetid("", 17)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
 
@@ -73,7 +100,7 @@ def _in_both_layouts(
     def peer(p: Conv2d, x: Array, weight: Array, bias: Array, threads: int) -> Calls:
         def call(channels_last: bool) -> Callable[[], Callable[[], Array]]:
             images = np.ascontiguousarray(x.transpose(0, 2, 3, 1) if channels_last else x)
-            run = prepare(_model(p, weight, bias, channels_last), images, threads)
+            run = prepare(conv_model(p, weight, bias, channels_last), images, threads)
 
             def timed() -> Callable[[], Array]:
                 y = run()
@@ -94,23 +121,54 @@ def onnx_runtime_session(model: bytes, x: Array, threads: int) -> Callable[[], A
     return lambda: session.run(None, feed)[0]
 
 
+class OpenVino:
+    """A compiled model with its input in place. Calling it infers, and gives what `Calls` do."""
+
+    def __init__(
+        self, model: bytes, x: Array, threads: int, hint: str | None, narrow_ends: bool = False
+    ) -> None:
+        """With no `hint` of the precision it chooses, as it does for users: bfloat16 where the
+        processor has it. With `narrow_ends`, its input and its result are bfloat16."""
+        core, self._narrow = openvino.Core(), narrow_ends
+        settings = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": threads,
+            "ENABLE_CPU_PINNING": False,  # It would outlast the call, and bind the other peers.
+        } | ({"INFERENCE_PRECISION_HINT": hint} if hint else {})
+        graph = core.read_model(model)
+        if narrow_ends:
+            ends = openvino.preprocess.PrePostProcessor(graph)
+            for end in (ends.input(), ends.output()):
+                end.tensor().set_element_type(openvino.Type.bf16)
+            graph, x = ends.build(), dtypes.narrow(x, "bfloat16")
+        self._compiled = core.compile_model(graph, "CPU", settings)
+        self._request = self._compiled.create_infer_request()
+        self._request.get_input_tensor().data.view(x.dtype)[...] = x
+        self._y = self._request.get_output_tensor().data
+
+    def __call__(self) -> Callable[[], Array]:
+        openvino._pyopenvino.InferRequest.infer(self._request, {}, True, True)
+        return self._result
+
+    def _result(self) -> Array:
+        return dtypes.widen(self._y.view(dtypes.BFLOAT16), "float32") if self._narrow else self._y
+
+    @property
+    def precision(self) -> str:
+        """What its convolutions and products really run in, by its own account."""
+        layers = (op.get_rt_info() for op in self._compiled.get_runtime_model().get_ops())
+        found = {
+            layer["runtimePrecision"].astype(str)
+            for layer in layers
+            if layer["layerType"].astype(str) in ("Convolution", "FullyConnected")
+        }
+        names = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
+        return " and ".join(sorted(names.get(each, each) for each in found))
+
+
 def openvino_request(model: bytes, x: Array, threads: int) -> Callable[[], Array]:
-    core = openvino.Core()
-    settings = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",  # Its default is bfloat16 where the processor has it.
-        "ENABLE_CPU_PINNING": False,  # Pinning would outlast the call, and bind the other peers.
-    }
-    request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
-    request.get_input_tensor().data[...] = x
-    y = request.get_output_tensor().data
-
-    def run() -> Array:
-        openvino._pyopenvino.InferRequest.infer(request, {}, True, True)
-        return y
-
-    return run
+    request = OpenVino(model, x, threads, "f32")
+    return lambda: request()()
 
 
 onnx_runtime = _in_both_layouts("ONNX Runtime", onnx_runtime_session)

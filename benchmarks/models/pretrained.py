@@ -6,21 +6,13 @@ python benchmarks/models/pretrained.py [MODEL…]
 import sys
 
 import torch
-from sklearn.datasets import load_sample_images
-from torch.nn import functional
+from real_models import photographs
 from transformers import AutoModelForImageClassification
 
 from kernelpick.torch import optimize
 
 MODELS = ("microsoft/resnet-50", "google/vit-base-patch16-224")
 MAX_ERROR = 1e-4
-
-
-def photographs() -> torch.Tensor:
-    """scikit-learn's two sample photographs, and their mirror images, scaled to -1…1."""
-    images = torch.stack([torch.tensor(image) for image in load_sample_images().images])
-    images = functional.interpolate(images.permute(0, 3, 1, 2) / 127.5 - 1, 224, mode="area")
-    return torch.cat([images, images.flip(3)]).contiguous()
 
 
 def main() -> None:

@@ -1,7 +1,9 @@
-"""A whole model in each other runtime: float32, from an NCHW input to an NCHW result."""
+"""A whole model in each other runtime: from a float32 NCHW input to a float32 NCHW result."""
 
 import copy
+import logging
 import subprocess
+import types
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -9,9 +11,11 @@ from typing import Any
 
 import ncnn
 import numpy as np
+import onnx
 import peers
 import pnnx
 import torch
+from onnxruntime import quantization
 from torch import Tensor, nn
 
 Call = Callable[[], Any]
@@ -30,11 +34,34 @@ def inductor(model: nn.Module, x: Tensor) -> dict[str, Call]:
     return {"torch.compile": lambda: compiled(x)}
 
 
-def from_onnx(model: nn.Module, x: Tensor, stem: Path) -> dict[str, Call]:
-    path, threads = stem.with_suffix(".onnx"), torch.get_num_threads()
-    if not path.exists():
+def exported(model: nn.Module, x: Tensor, stem: Path) -> Path:
+    if not (path := stem.with_suffix(".onnx")).exists():
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(model, (x,), path, opset_version=20, dynamo=False)
+    return path
+
+
+def quantized(path: Path, calibration: Tensor | None) -> Path:
+    """ONNX Runtime's int8, as its manual advises: calibrated for a convolutional network, and with
+    scales found at run time for a transformer, which is given no `calibration`."""
+    if (int8 := path.with_suffix(".int8.onnx")).exists():
+        return int8
+    logging.disable(logging.WARNING)  # It advises a step that folds what the export has folded.
+    # Without VNNI, sums of full-range products saturate.
+    settings = {"per_channel": True, "reduce_range": not torch.cpu._is_vnni_supported()}
+    if calibration is None:
+        quantization.quantize_dynamic(path, int8, ["MatMul", "Gemm"], **settings)
+    else:
+        feeds = iter([{onnx.load(path).graph.input[0].name: calibration.numpy()}])
+        reader = types.SimpleNamespace(get_next=lambda: next(feeds, None))
+        unsigned = quantization.QuantType.QUInt8
+        quantization.quantize_static(path, int8, reader, activation_type=unsigned, **settings)
+    logging.disable(logging.NOTSET)
+    return int8
+
+
+def from_onnx(model: nn.Module, x: Tensor, stem: Path) -> dict[str, Call]:
+    path, threads = exported(model, x, stem), torch.get_num_threads()
     return {
         "ONNX Runtime": peers.onnx_runtime_session(path.read_bytes(), x.numpy(), threads),
         "OpenVINO": peers.openvino_request(path.read_bytes(), x.numpy(), threads),
