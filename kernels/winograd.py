@@ -16,7 +16,8 @@ Matrix = tuple[Row, ...]
 
 # Finite interpolation points by the number of products; infinity is the last. Pairs of opposite
 # sign share half of their arithmetic, and binary fractions keep the coefficients exact.
-# Each set has the least amplification among the symmetric sets of eighths.
+# Each set has the least amplification among the symmetric sets of eighths; for 11 products, among
+# those near it.
 _POINTS = {
     3: "1 -1",
     4: "0 1 -1",
@@ -24,6 +25,7 @@ _POINTS = {
     6: "0 5/8 -5/8 3/2 -3/2",
     7: "1/4 -1/4 7/8 -7/8 7/4 -7/4",
     8: "0 1 -1 1/2 -1/2 2 -2",
+    11: "1/4 -1/4 5/8 -5/8 7/8 -7/8 3/2 -3/2 5/2 -5/2",
 }
 
 
@@ -203,13 +205,16 @@ def header(transforms: Iterable[Transform], qualifiers: str) -> str:
 
 
 def _all_transforms() -> list[Transform]:
-    return [transform(1, 1)] + [
+    odd_filters = [
         transform(outputs, taps, stride)
         for stride in (1, 2)
         for taps in (3, 5, 7)
         for outputs in range(2, 7)
         if outputs + -(-taps // stride) - 1 in _POINTS
     ]
+    phases = [transform(outputs, 2) for outputs in range(3, 7)]
+    segments = [transform(taps, taps) for taps in (4, 6)]
+    return [transform(1, 1), *odd_filters, *phases, *segments]
 
 
 if __name__ == "__main__":

@@ -22,6 +22,9 @@ struct Conv2d : Problem {
   Index pixels() const { return out_h * out_w; }
   Index input_size() const { return c * h * w; }
   Index output_size() const { return k * (max_pool ? out_h / 2 * (out_w / 2) : pixels()); }
+
+ protected:
+  Conv2d() = default;  // For ConvTranspose2d, which has the same sizes.
 };
 
 }  // namespace kp
