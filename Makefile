@@ -1,45 +1,35 @@
 PYTHON ?= python3
 VENV ?= .venv
+WORKERS ?= $(shell nproc)
 BIN := $(VENV)/bin
-INPUTS := pyproject.toml CMakeLists.txt cmake/core.cmake \
-	$(shell find kernels selector service src models training_data -type f ! -name '*.pyc')
-# Without isolation the build folder stays valid, and a rebuild compiles only what changed.
 PIP := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip --quiet --disable-pip-version-check
-INSTALL := $(PIP) install --no-build-isolation
-# Two parts run side by side, so idle threads must sleep. The tests start many interpreters.
-PYTEST := env -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=passive $(BIN)/pytest -q
-PARTS := test-rest test-cpu test-cuda-0 test-cuda-1
+# Without isolation, the wheel and the editable install share one build folder that stays valid.
+BUILD := --no-build-isolation --no-deps
 
-.PHONY: run install test $(PARTS) lint wheel gpu-check
+.PHONY: run install test lint wheel gpu-check always
 
 run: install
 	$(BIN)/kernelpick tune --if-needed
 	$(BIN)/kernelpick serve $(SERVE)
 
-install: $(VENV)/.run
+install: $(VENV)/.dependencies $(VENV)/.package
 
-test: $(VENV)/.test
-	@$(MAKE) --no-print-directory -j2 -k $(PARTS)
+# Workers run side by side, so idle threads must sleep. The tests start many interpreters, which
+# must find bytecode. Workers take whole files, in the order that tests/conftest.py gives.
+test: $(VENV)/.test-dependencies $(VENV)/.package
+	env -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=passive $(BIN)/pytest -q \
+		-n $(WORKERS) --maxprocesses 6 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-rest:
-	$(PYTEST) --ignore tests/cpu --ignore tests/cuda
-
-test-cuda-0 test-cuda-1: test-cuda-%:
-	$(PYTEST) tests/cuda --shard $*/2
-
-test-cpu:
-	$(PYTEST) tests/cpu
-
-lint: $(VENV)/.test
+lint: $(VENV)/.test-dependencies $(VENV)/.package
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 wheel: $(VENV)/.tools
-	$(PIP) wheel --no-build-isolation --no-deps --wheel-dir dist .
+	$(PIP) wheel $(BUILD) --wheel-dir dist .
 
-# Needs no build: only NumPy, CuPy, pytest and a CUDA build of torch.
+# It runs in PYTHON's own environment, with no network, and builds the little that it needs.
 gpu-check:
 	$(PYTHON) benchmarks/cuda/check.py $(ARGS)
 
@@ -48,16 +38,25 @@ $(VENV)/.tools:
 	$(PIP) install "scikit-build-core>=0.11" "nanobind>=2.4" cmake ninja
 	touch $@
 
-$(VENV)/.run: $(VENV)/.tools $(INPUTS)
+$(VENV)/.dependencies: $(VENV)/.tools pyproject.toml
+	$(BIN)/python scripts/requirements.py >$@.txt
+	$(PIP) install --requirement $@.txt
+	touch $@
+
+# Python compiles the few modules that the tests import, when they first do.
+$(VENV)/.test-dependencies: $(VENV)/.tools pyproject.toml
+	$(BIN)/python scripts/requirements.py test lint onnx postgres ray >$@.txt
+	$(PIP) install --no-compile torch==2.13.0 --requirement $@.txt
+	touch $@
+
+# An editable install holds the native module and a table of the Python files' paths. This file
+# is rewritten only when one of those would change, so editing Python reinstalls nothing.
+$(VENV)/.sources: $(VENV)/.tools always
+	@$(BIN)/python scripts/native_sources.py >$@.new
+	@find kernels selector service src models training_data -name '*.py' | sort >>$@.new
+	@cmp -s $@.new $@ && rm $@.new || mv $@.new $@
+
+$(VENV)/.package: $(VENV)/.sources pyproject.toml
 	@echo "Building kernelpick. The first time takes a few minutes."
-	$(INSTALL) --editable .
-	touch $@
-
-$(VENV)/.torch: $(VENV)/.tools
-	$(PIP) install --no-compile torch==2.13.0
-	touch $@
-
-$(VENV)/.test: $(VENV)/.torch $(INPUTS)
-	@echo "Building kernelpick and installing its test tools. The first time takes a few minutes."
-	$(INSTALL) --no-compile --editable ".[test,lint,onnx,postgres,ray]"
+	$(PIP) install $(BUILD) --editable .
 	touch $@

@@ -7,13 +7,17 @@ RUN apt-get update && apt-get install -y --no-install-recommends g++
 WORKDIR /src
 COPY . .
 RUN python -m pip wheel --no-deps --wheel-dir /wheel .
+ARG CUDA=cuda13
+RUN python scripts/requirements.py postgres >/wheel/cpu.txt \
+    && python scripts/requirements.py ${CUDA} >/wheel/cuda.txt
 
 FROM python:3.12-slim-bookworm AS base
 RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 \
     && rm -rf /var/lib/apt/lists/*
 RUN useradd --uid 10001 --create-home kernelpick && install -d -o kernelpick /data
 COPY --from=build /wheel /wheel
-RUN python -m pip install --no-cache-dir "$(ls /wheel/*.whl)[postgres]"
+RUN python -m pip install --no-cache-dir --requirement /wheel/cpu.txt \
+    && python -m pip install --no-cache-dir --no-deps /wheel/*.whl
 # On this address the service refuses to start without KERNELPICK_API_KEY.
 ENV KERNELPICK_HOME=/data KERNELPICK_HOST=0.0.0.0
 VOLUME /data
@@ -25,8 +29,7 @@ CMD ["serve"]
 
 # CUDA's compiler and libraries come as wheels, and the container toolkit mounts the driver.
 FROM base AS cuda
-ARG CUDA=cuda13
-RUN python -m pip install --no-cache-dir "$(ls /wheel/*.whl)[${CUDA}]"
+RUN python -m pip install --no-cache-dir --requirement /wheel/cuda.txt
 ENV KERNELPICK_DEVICE=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001
 

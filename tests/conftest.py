@@ -1,6 +1,7 @@
 import contextlib
 import importlib.util
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -20,6 +21,27 @@ if importlib.util.find_spec("hypothesis"):  # The GPU check runs without it.
         suppress_health_check=[HealthCheck.too_slow],
     )
     settings.load_profile("seeded")
+
+# Workers take these first, so that none is left to finish a long file alone.
+LONGEST_FILES = (
+    "cpu/test_builds.py",
+    "cuda/test_cubins.py",
+    "cuda/test_kernels.py",
+    "service/test_cluster.py",
+    "selector/test_training.py",
+    "service/test_openapi.py",
+    "service/test_learner.py",
+    "service/test_operation.py",
+    "cpu/test_kernels.py",
+    "torch_integration/test_optimize.py",
+)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        ranks = {Path(__file__).parent / name: rank for rank, name in enumerate(LONGEST_FILES)}
+        items.sort(key=lambda item: ranks.get(item.path, len(ranks)))
 
 
 @pytest.fixture(autouse=True)

@@ -1,12 +1,14 @@
 """Tests the CUDA kernels on this machine's GPU, and times them beside cuBLAS and cuDNN.
 
-It runs from a checkout, with nothing built or installed but NumPy, CuPy, pytest and torch.
+It runs from a checkout, with no network and nothing installed but NumPy, CuPy, pytest, torch and
+the tools that build the native module.
 """
 
 import argparse
 import os
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 import types
@@ -14,18 +16,50 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 
+_MODULE = "_native" + sysconfig.get_config_var("EXT_SUFFIX")
 _MAX_SHARDS = 12
 _BYTES_PER_SHARD = 2 << 30  # Of the GPU's memory. Each process has a context of its own.
 _TESTS_SHARE = 0.5
 _RESERVE_S = 40  # For the problem in hand when time runs out.
 
 
+def current_module(root: Path, sources: list[Path]) -> Path | None:
+    """A native module in the checkout that is for this Python, and newer than its sources."""
+    changed = max(source.stat().st_mtime for source in sources)
+    modules = (*root.glob(f"src/kernelpick/{_MODULE}"), *root.glob(f"build/*/{_MODULE}"))
+    return next((module for module in modules if module.stat().st_mtime >= changed), None)
+
+
+def build_module() -> Path:
+    """No CPU kernel runs here, so the baseline instruction set is enough."""
+    print("Building the native module.", file=sys.stderr, flush=True)
+    folder = ROOT / "build" / f"gpu-check-{sys.implementation.cache_tag}"
+    settings = {
+        "SKBUILD_BUILD_DIR": str(folder),
+        "SKBUILD_CMAKE_DEFINE": "KP_INSTRUCTION_SETS=baseline",
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    }
+    offline = ["--no-build-isolation", "--no-deps", "--no-index", "--disable-pip-version-check"]
+    command = [sys.executable, "-m", "pip", "wheel", "--quiet", *offline, "-w", folder, ROOT]
+    if subprocess.run(command, env=os.environ | settings).returncode:
+        raise SystemExit(
+            "cannot build the native module: it needs a C++17 compiler with OpenMP, pip, CMake, "
+            "nanobind and scikit-build-core"
+        )
+    module = folder / _MODULE
+    module.touch()  # A source may be newer and yet have needed no linking.
+    return module
+
+
 def use_checkout() -> None:
-    """Makes the folders importable without the package's `__init__`, which needs the CPU build."""
+    """Makes the folders importable without the package's `__init__`, which imports much more."""
+    sys.path += [str(ROOT / "benchmarks"), str(ROOT / "scripts")]
+    from native_sources import native_sources
+
+    module = current_module(ROOT, native_sources()) or build_module()
     package = types.ModuleType("kernelpick")
-    package.__path__ = [str(ROOT)]
+    package.__path__ = [str(ROOT), str(module.parent)]
     sys.modules["kernelpick"] = package
-    sys.path.append(str(ROOT / "benchmarks"))
 
 
 def run_shard(shard: str) -> int:

@@ -1,6 +1,7 @@
 """The kernels built for NEON and run under qemu, and built with AddressSanitizer and UBSan."""
 
 import dataclasses
+import fcntl
 import os
 import random
 import shutil
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cases import CONVOLUTIONS, PRODUCTS, check
+from native_sources import ROOT, digest, native_sources
 
 from kernelpick import _native
 from kernelpick.kernels import registry
@@ -77,32 +79,45 @@ def sent(array):
     return memory, len(axes), *(step // array.itemsize * (size > 1) for size, step in axes)
 
 
-def build(name, isa, flags, *options):
-    folder = SOURCE.parents[2] / "build" / name
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+def build(name, compiler, isa, flags, *options):
+    """The program, which is built again only if its sources' content or its settings changed."""
+    folder = ROOT / "build" / name
+    program, stamp = folder / "standalone", folder / "built-from"
     settings = [
-        f"-DKP_INSTRUCTION_SETS={isa}",
+        f"-DCMAKE_CXX_COMPILER={compiler}",
         f"-DCMAKE_CXX_FLAGS={flags}",
-        f"-DPython_EXECUTABLE={sys.executable}",
+        f"-DKP_INSTRUCTION_SETS={isa}",
+        *options,
     ]
-    for arguments in (
-        ["-S", SOURCE, "-B", folder, *settings, *options],
-        ["--build", folder, "--parallel", str(HOST.threads)],
-    ):
-        subprocess.run(["cmake", *arguments], check=True, env=os.environ | {"PATH": path})
-    return folder / "standalone"
+    version = subprocess.check_output([compiler, "--version"], text=True)
+    wanted = digest([*native_sources(), *sorted(SOURCE.iterdir())], version, *settings)
+    folder.mkdir(parents=True, exist_ok=True)
+    with stamp.open("a+") as built:
+        fcntl.flock(built, fcntl.LOCK_EX)  # Another worker may be building it.
+        if stamp.read_text() != wanted or not program.exists():
+            built.truncate(0)
+            path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+            for arguments in (
+                ["-S", SOURCE, "-B", folder, f"-DPython_EXECUTABLE={sys.executable}", *settings],
+                ["--build", folder, "--parallel", str(HOST.threads)],
+            ):
+                subprocess.run(["cmake", *arguments], check=True, env=os.environ | {"PATH": path})
+            built.write(wanted)
+    return program
 
 
 def start(name):
     if name == "sanitized":
         isa = HOST.isa if HOST.isa.startswith("avx") else "baseline"
         flags = "-Og -fsanitize=address,undefined -fno-sanitize-recover=all"
-        return Standalone(name, HOST.isa, [build(name, isa, flags)])
+        # The same checks as calls, not inline, compile in about half the time.
+        flags += " --param asan-instrumentation-with-call-threshold=0"
+        return Standalone(name, HOST.isa, [build(name, os.environ.get("CXX", "c++"), isa, flags)])
     compiler = "aarch64-linux-gnu-g++"
     if not (os.environ.get("CI") or (shutil.which(compiler) and shutil.which("qemu-aarch64"))):
         pytest.skip("needs Debian's g++-aarch64-linux-gnu and qemu-user")
-    cross = ("SYSTEM_NAME=Linux", "SYSTEM_PROCESSOR=aarch64", f"CXX_COMPILER={compiler}")
-    program = build(name, "baseline", "-O1", *(f"-DCMAKE_{option}" for option in cross))
+    cross = ("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64")
+    program = build(name, compiler, "baseline", "-Og", *cross)
     return Standalone(name, "neon", ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program])
 
 

@@ -1,5 +1,6 @@
 """NVRTC compiles what the launch code asks for, for each architecture that a kernel claims."""
 
+import os
 import re
 
 import numpy as np
@@ -24,9 +25,10 @@ def compile_report(raw_kernel, cache):
 
     added = (*CUPY_OPTIONS, f"-arch=sm_{raw_kernel.gpu}", "-Xptxas=-v")
     options = (*assemble_cupy_compiler_options(raw_kernel.options), *added)
-    stored = cache / f"{digest(raw_kernel.code, *added, str(nvrtc.getVersion()))}.txt"
-    if stored.exists() and (report := stored.read_text()):
-        return report
+    inputs = (raw_kernel.code, *raw_kernel.options, *added, str(nvrtc.getVersion()))
+    stored = cache / f"{digest(*inputs)}.txt"
+    if stored.exists():
+        return stored.read_text()
     program = nvrtc.createProgram(raw_kernel.code, "kernel.cu", [], [])
     try:
         nvrtc.compileProgram(program, options)
@@ -38,7 +40,9 @@ def compile_report(raw_kernel, cache):
     nvrtc.destroyProgram(program)
     assert cubin.startswith(b"\x7fELF")
     assert raw_kernel.name.encode() in cubin
-    stored.write_text(report)
+    partial = stored.with_suffix(f".{os.getpid()}")  # No other worker may read half of it.
+    partial.write_text(report)
+    partial.replace(stored)
     return report
 
 

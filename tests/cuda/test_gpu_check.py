@@ -6,11 +6,13 @@ import math
 import os
 import subprocess
 import sys
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 import pytest
 import zoo
 
+from kernelpick import _native
 from kernelpick.kernels.cuda import BACKEND, elementwise
 from kernelpick.kernels.operations import Conv2d, Matmul
 from kernelpick.kernels.problems import LAYOUTS
@@ -134,23 +136,42 @@ def test_shards_that_fail_or_overrun_fail_it(scripts, capsys):
     assert "ran out of time" in capsys.readouterr().out
 
 
+def test_only_a_module_for_this_python_that_is_newer_than_its_sources_is_used(scripts, tmp_path):
+    from check import current_module
+
+    def written(name, when):
+        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        os.utime(path, (when, when))
+        return path
+
+    name, sources = f"_native{EXTENSION_SUFFIXES[0]}", [written("a.cpp", 10), written("a.h", 30)]
+    written(f"build/stale/{name}", 20)
+    written("build/other/_native.cpython-27-x86_64-linux-gnu.so", 40)
+    assert current_module(tmp_path, sources) is None
+    fresh = written(f"build/fresh/{name}", 40)
+    assert current_module(tmp_path, sources) == fresh
+
+
 def run_bare(*arguments):
-    """Runs the script with no GPU, no CPU build and none of the other dependencies."""
+    """Runs the script with no GPU and none of the other dependencies. It takes the native module
+    that these tests use, which saves building one."""
     absent = "sqlalchemy alembic platformdirs sklearn xgboost pydantic typer rich hypothesis"
-    absent += " kernelpick.kernels.cpu kernelpick.selector._forest"
-    script = BENCHMARKS / "cuda" / "check.py"
+    absent += " msgspec pydantic_settings fastapi httpx"
     code = f"""
-import runpy, sys
+import pathlib, sys
 sys.modules |= dict.fromkeys({absent.split()})
-sys.path.insert(0, {str(script.parent)!r})
-runpy.run_path({str(script)!r}, run_name="__main__")"""
+sys.path.insert(0, {str(BENCHMARKS / "cuda")!r})
+import check
+check.build_module = lambda: pathlib.Path({_native.__file__!r})
+sys.exit(check.main())"""
     settings = {"CUDA_VISIBLE_DEVICES": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     settings["PYTEST_ADDOPTS"] = "--collect-only"
     command = [sys.executable, "-c", code, *arguments]
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | settings)
 
 
-def test_it_needs_no_build_and_says_when_there_is_no_gpu(machine):
+def test_it_needs_few_libraries_and_says_when_there_is_no_gpu(machine):
     done = run_bare()
     assert done.returncode == 2
     assert done.stderr.startswith("cannot run on cuda: no NVIDIA GPU is usable")

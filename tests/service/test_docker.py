@@ -4,10 +4,10 @@ import json
 import re
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import yaml
+from requirements import requirements
 
 from kernelpick.service.settings import Settings, variable
 
@@ -24,11 +24,15 @@ def test_the_images_that_compose_builds_exist_and_do_not_run_as_root():
         assert re.findall(r"^USER (.*)", STAGES[target], re.M) == ["10001"]
 
 
-def test_they_name_only_extras_and_settings_that_exist():
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
-        "optional-dependencies"
-    ]
-    assert re.search(r"\)\[(\w+)\]", DOCKERFILE)[1] in extras
+def test_they_install_extras_that_exist_and_an_xgboost_without_cuda():
+    (extra,) = re.findall(r"requirements.py (\w+)", DOCKERFILE)
+    lines = requirements([extra, re.search(r"^ARG CUDA=(.*)", DOCKERFILE, re.M)[1]])
+    names = {re.match(r"[\w-]+", line)[0] for line in lines}
+    assert {"fastapi", "psycopg", "cupy-cuda13x", "xgboost-cpu"} <= names
+    assert "xgboost" not in names
+
+
+def test_they_name_only_settings_that_exist():
     known = {*map(variable, Settings.__dataclass_fields__), "KERNELPICK_HOME", "KERNELPICK_DB"}
     assert set(re.findall(r"KERNELPICK_\w+", DOCKERFILE + json.dumps(SERVICES))) <= known
 

@@ -4,6 +4,7 @@ project(standalone LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 17)
 
 find_package(Threads REQUIRED)
+set(KP_SELECTOR OFF)
 include(../../../cmake/core.cmake)
 add_executable(standalone main.cpp)
 target_link_libraries(standalone PRIVATE kernelpick_core Threads::Threads)

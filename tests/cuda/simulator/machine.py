@@ -62,6 +62,9 @@ def _signature_checks(code, arguments):
 class Machine:
     def __init__(self, cache):
         self._cache = cache
+        # The macros name the compiler's version, and the instructions that -march=native allows.
+        macros = [*_CXX, "-dM", "-E", "-x", "c++", os.devnull]
+        self._compiler = subprocess.check_output(macros, text=True)
         # A PyDLL keeps the interpreter's lock, so one launch runs at a time.
         path = self._build((HERE / "machine.cpp").read_text(), "-O2")
         self._library = library = ctypes.PyDLL(path, ctypes.RTLD_GLOBAL)
@@ -73,7 +76,7 @@ class Machine:
         self.allocated = self.peak = 0
 
     def _build(self, code, *options):
-        target = self._cache / f"{digest(code, *_CXX, *options)}.so"
+        target = self._cache / f"{digest(code, self._compiler, *_CXX, *options)}.so"
         if not target.exists():
             with tempfile.TemporaryDirectory(dir=self._cache) as folder:
                 built = Path(folder) / "built.so"
