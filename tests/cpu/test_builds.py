@@ -1,4 +1,7 @@
-"""The kernels built for NEON and run under qemu, and built with AddressSanitizer and UBSan."""
+"""The kernels built for NEON and run under qemu, and built with AddressSanitizer and UBSan.
+
+Both emulate the 16-bit instructions, so every path runs whatever this processor has.
+"""
 
 import dataclasses
 import fcntl
@@ -11,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cases import CONVOLUTIONS, PRODUCTS, check
+from cases import check, in_dtype_of, layouts
 from native_sources import ROOT, digest, native_sources
 
 from kernelpick import _native
@@ -20,12 +23,12 @@ from kernelpick.kernels.constraints import ANY_ERROR
 from kernelpick.kernels.cpu.native_kernel import NativeKernel
 from kernelpick.kernels.dtypes import STORAGE
 from kernelpick.kernels.kernel import ACTIVATIONS
-from kernelpick.kernels.operations import Matmul
-from kernelpick.kernels.problems import LAYOUTS
+from kernelpick.kernels.operations import OPERATIONS, Matmul
 
 HOST = registry.backend("cpu").device()
 KERNELS = [k for k in registry.backend("cpu").kernels() if isinstance(k, NativeKernel)]
 SOURCE = Path(__file__).with_name("standalone")
+EVERY_CAPABILITY = ("avx_vnni", "avx512_vnni", "avx512_bf16")
 MOST_FLOPS = {"neon": 2e6, "sanitized": 5e7}
 
 
@@ -43,8 +46,8 @@ class Standalone:
         )
 
     def plan(self, kernel, problem, device, weight, bias, activation, _weights=None):
-        head = [kernel.encode(), *fields_of(problem), device.threads, *sent(weight), *sent(bias)]
-        head.append((activation or "").encode())
+        head = [kernel.encode(), *fields_of(problem), device.threads, bool(device.capabilities)]
+        head += [*sent(weight), *sent(bias), (activation or "").encode()]
         return lambda *arrays: self.run(head, arrays)
 
     def run(self, head, arrays):
@@ -85,7 +88,7 @@ def build(name, compiler, isa, flags, *options):
     program, stamp = folder / "standalone", folder / "built-from"
     settings = [
         f"-DCMAKE_CXX_COMPILER={compiler}",
-        f"-DCMAKE_CXX_FLAGS={flags}",
+        f"-DCMAKE_CXX_FLAGS=-DKP_EMULATE {flags}",
         f"-DKP_INSTRUCTION_SETS={isa}",
         *options,
     ]
@@ -132,17 +135,24 @@ def program(request):
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
 def test_cases(program, kernel, monkeypatch):
     monkeypatch.setattr(_native, "plan", program.plan)
-    rng, conv, ran = random.Random(kernel.name), kernel.op == "conv2d", 0
-    cases = sorted((CONVOLUTIONS if conv else PRODUCTS).values(), key=lambda case: case.flops)
-    for case in cases:
+    rng, ran = random.Random(kernel.name), 0
+    for case in sorted(OPERATIONS[kernel.op].cases.values(), key=lambda case: case.flops):
         if case.flops > MOST_FLOPS[program.name] and ran >= 2:
             break
-        changes = {"dtype": rng.choice(["float32", "float32", *STORAGE])}
-        changes |= {"layout": rng.choice(LAYOUTS)} if conv else {}
-        device = dataclasses.replace(HOST, isa=program.isa, threads=rng.choice((1, 2, 3)))
-        for problem in (dataclasses.replace(case, **changes), case):
-            if not ANY_ERROR.exclusion(kernel, problem, device):
-                residual = conv and not problem.max_pool and rng.random() < 0.3
+        dtype = rng.choice(["float32", "float32", *STORAGE])
+        varied = dataclasses.replace(rng.choice(layouts(case)), dtype=dtype)
+        device = described = dataclasses.replace(
+            HOST,
+            isa=program.isa,
+            threads=rng.choice((1, 2, 3)),
+            capabilities=rng.choice((EVERY_CAPABILITY, ())),
+        )
+        if kernel.name.endswith(".bfloat16"):  # The extension offers these to AVX-512 alone.
+            device = dataclasses.replace(device, capabilities=EVERY_CAPABILITY)
+            described = dataclasses.replace(device, isa="avx512")
+        for problem in (varied, in_dtype_of(kernel, case)):
+            if not ANY_ERROR.exclusion(kernel, problem, described):
+                residual = not getattr(problem, "max_pool", False) and rng.random() < 0.3
                 check(kernel, problem, device, True, rng.choice((None, *ACTIVATIONS)), residual)
                 ran += 1
                 break

@@ -76,7 +76,7 @@ int main() {
   const UsingPool threads(pool);
   for (std::string kernel; !(kernel = text()).empty();) {
     const SentFields fields;
-    const Device device{"standalone", "cpu", catalogs().front().isa, int(number())};
+    const Device device{"standalone", "cpu", catalogs().front().isa, int(number()), number() ? host_capabilities() : 0};
     std::unique_ptr<Runner> runner;
     {
       const Array weight, bias;  // A runner that kept them would read freed memory.
