@@ -1,5 +1,6 @@
 import contextlib
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
@@ -72,6 +73,8 @@ def toy_installed(tmp_path_factory):
         try:
             with pytest.MonkeyPatch.context() as patch:
                 patch.syspath_prepend(folder)
+                paths = os.pathsep.join([str(folder), os.path.dirname(__file__)])
+                patch.setenv("PYTHONPATH", paths, prepend=os.pathsep)  # For a service.
                 patch.setattr(operations, "_registered", dict(operations._registered))
                 patch.setattr(registry, "_added", dict(registry._added))
                 start_afresh()

@@ -19,6 +19,7 @@ from ..plans import Plan
 from ..problems import Problem, Values
 from .projection import Projection
 from .sampling import Changes
+from .signature import Signature
 
 P = TypeVar("P", bound=Problem)
 Schema = dict[str, Any]
@@ -43,6 +44,7 @@ class Operation(ABC, Generic[P]):
     cases: Mapping[str, P]
     """Small problems, by name, that the tests hold every kernel to."""
     plan_class: type[Plan] = Plan
+    signature_class: type[Signature] = Signature
 
     @abstractmethod
     def reference(
@@ -59,7 +61,8 @@ class Operation(ABC, Generic[P]):
     released_fields: tuple[str, ...] = ()
     """Those that stored keys have always spelled out, even where they have their default."""
     field_schemas: Mapping[str, Schema] = MappingProxyType({})
-    """JSON Schema for a field, over what its type says. A `title` labels it in a form."""
+    """JSON Schema for a field, over what its type says. In a form, its `title` labels it, and its
+    `description` says what may be typed."""
 
     @functools.cached_property
     def fields(self) -> Mapping[str, Any]:
@@ -83,7 +86,7 @@ class Operation(ABC, Generic[P]):
         properties: Schema = {"op": {"const": self.name}}
         for name, kind in self.fields.items():
             typed = {"enum": list(STORAGE)} if name == "dtype" else _SCHEMAS.get(kind, {})
-            properties[name] = {"title": name, **typed, **self.field_schemas.get(name, {})}
+            properties[name] = {"title": _title(name), **typed, **self.field_schemas.get(name, {})}
         return {
             "type": "object",
             "properties": properties,
@@ -137,7 +140,16 @@ class Operation(ABC, Generic[P]):
             if name not in ("op", "dtype")
         ]
 
+    @property
+    def headline(self) -> str:
+        """How the page shows the required fields, as a template with their names in braces."""
+        return ", ".join(f"{name} {{{name}}}" for name in self.fields if name not in self.defaults)
+
     # Running and checking.
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        return self.signature_class(self)
 
     bias_axis = -1
     """The axis of the result along which the operand named bias, if there is one, runs."""
@@ -217,6 +229,13 @@ class Operation(ABC, Generic[P]):
         yield "bfloat16", problem.dtype == "bfloat16"
         for name in self.fields:
             yield from _flattened(name, getattr(problem, name))
+
+
+def _title(name: str) -> str:
+    """A single letter, such as m, is a symbol and keeps its case."""
+    if name == "dtype":
+        return "Type"
+    return name if len(name) == 1 else name.replace("_", " ").capitalize()
 
 
 def _flattened(name: str, value: object) -> Iterator[tuple[str, float]]:

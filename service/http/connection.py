@@ -1,10 +1,10 @@
-"""A client's connection, with the limits that uvicorn lacks on a request's headers."""
+"""A client's connection, with the limits that uvicorn lacks on headers and on unread answers."""
 
 import asyncio
 import functools
 import http
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from ..logs import event
 from ..settings import Settings
@@ -15,8 +15,12 @@ _MAX_HEADER_S = 30.0
 
 
 @functools.cache
+def _timeout_s() -> float:
+    return Settings.from_environment().timeout_s
+
+
 def _header_timeout_s() -> float:
-    return min(_MAX_HEADER_S, Settings.from_environment().timeout_s)
+    return min(_MAX_HEADER_S, _timeout_s())
 
 
 class Connection(HttpToolsProtocol):
@@ -24,11 +28,17 @@ class Connection(HttpToolsProtocol):
     a connection for ever by sending nothing, or part of a request's headers, or part of a body that
     was already refused. Here a deadline runs in each of those cases, and further bytes do not
     extend it. Only complete headers cancel it, and the route then has its own limits.
+
+    A client could also hold it by not reading its answers. A second deadline runs while writing
+    waits for the client, and while a close waits for the last bytes to leave.
     """
 
     _deadline: asyncio.TimerHandle | None = None
     _header_bytes: int | None = None
     """None except between the first byte of a request and the end of its headers."""
+    _write_deadline: asyncio.TimerHandle | None = None
+    _answering: RequestResponseCycle | None = None
+    """The request in hand. It differs from `cycle`, the latest, if the client sends ahead."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -36,6 +46,9 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._cancel_deadline()
+        self._cancel_write_deadline()
+        if self._answering:  # uvicorn tells only the latest, and this one would go on writing.
+            self._answering.disconnected = True
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -56,6 +69,41 @@ class Connection(HttpToolsProtocol):
         self._header_bytes = None
         self._cancel_deadline()
         super().on_headers_complete()
+        if not self.pipeline:
+            self._answering = self.cycle
+
+    def on_response_complete(self) -> None:
+        self._answering = self.pipeline[-1][0] if self.pipeline else None
+        super().on_response_complete()
+        if self.transport.is_closing():
+            self._start_write_deadline()
+
+    def timeout_keep_alive_handler(self) -> None:
+        super().timeout_keep_alive_handler()
+        self._start_write_deadline()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._start_write_deadline()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if not self.transport.is_closing():
+            self._cancel_write_deadline()
+
+    def _start_write_deadline(self) -> None:
+        if not self._write_deadline and self.transport.get_write_buffer_size():
+            self._write_deadline = self.loop.call_later(_timeout_s(), self._give_up_writing)
+
+    def _cancel_write_deadline(self) -> None:
+        if self._write_deadline:
+            self._write_deadline.cancel()
+            self._write_deadline = None
+
+    def _give_up_writing(self) -> None:
+        message = f"the answer was not read within {_timeout_s():g} s"
+        event("connection closed", status=408, error=message)
+        self.transport.abort()
 
     def _start_deadline(self) -> None:
         if not self._deadline:

@@ -1,17 +1,22 @@
 """The JSON that requests carry. Problems and tensors' data stay unparsed until they are needed."""
 
+import functools
+import operator
 import re
-from typing import Annotated, Any, Literal, TypeVar
+import types
+from typing import Annotated, Any, Literal, TypeVar, cast, get_args
 
 import msgspec
 from msgspec import Meta, Raw, Struct, field
 
+from ...kernels.errors import KernelpickError
+from ...kernels.operations import OPERATIONS
 from .refusals import Refusal
 
 T = TypeVar("T")
 
 VERSION = "1"
-"""The one version that the protocol's models, conv2d and matmul, have."""
+"""The one version that each of the protocol's models has. A model is an operation."""
 
 Size = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Name = Annotated[str, Meta(max_length=200)]
@@ -19,6 +24,7 @@ Name = Annotated[str, Meta(max_length=200)]
 # data frame with a column for each tensor. The numbers travel in the same way for both.
 ContentType = Literal["np", "pd"] | None
 
+_MAX_INPUTS = 4
 _PATH = re.compile(r"at `\$\.?([^`]*)`$")
 _FIELD = re.compile(r"field `([^`]*)`")
 
@@ -45,7 +51,9 @@ class BatchRequest(SelectOptions, kw_only=True):
     problems: list[Raw]
 
 
-class MatmulParameters(DeviceAndConstraints, kw_only=True):
+class RunParameters(DeviceAndConstraints, kw_only=True):
+    """Those that every operation takes."""
+
     kernel: Name | None = None
     activation: Name | None = None
     weights: Name | None = None
@@ -56,24 +64,6 @@ class MatmulParameters(DeviceAndConstraints, kw_only=True):
     content_type: ContentType = None
     headers: dict[str, Any] | None = None
     """MLServer's messages carry this field, which has no effect here."""
-
-
-class Conv2dParameters(MatmulParameters, kw_only=True):
-    stride: int = 1
-    stride_h: int | None = None
-    stride_w: int | None = None
-    padding: int | Name | None = None
-    pad_h: int | None = None
-    pad_w: int | None = None
-    pad_bottom: int | None = None
-    pad_right: int | None = None
-    dilation: int = 1
-    dilation_h: int | None = None
-    dilation_w: int | None = None
-    groups: int = 1
-    max_pool: bool = False
-    channels_last: bool = False
-    layout: Name | None = None
 
 
 class InputParameters(Struct):
@@ -100,17 +90,45 @@ class Output(Struct):
 
 
 class Tensors(Struct, kw_only=True):
-    inputs: Annotated[list[Input], Meta(max_length=4)]
+    inputs: Annotated[list[Input], Meta(max_length=_MAX_INPUTS)]
 
 
-class MatmulRequest(Tensors, kw_only=True):
+class RunRequest(Tensors, kw_only=True):
     id: Annotated[str, Meta(max_length=1000)] | None = None
-    parameters: MatmulParameters | None = field(default_factory=MatmulParameters)
+    parameters: RunParameters | None = None
     outputs: Annotated[list[Output], Meta(max_length=1)] | None = None
 
 
-class Conv2dRequest(MatmulRequest, kw_only=True):
-    parameters: Conv2dParameters | None = field(default_factory=Conv2dParameters)
+@functools.cache
+def run_parameters(op: str) -> type[RunParameters]:
+    """The parameters of every run, and those of the operation's signature."""
+    operation, fields = OPERATIONS[op], []
+    for name, (kind, default) in operation.signature.parameters.items():
+        if name in RunParameters.__struct_fields__:
+            raise KernelpickError(f"cannot serve {op}: every run already has a parameter {name}")
+        fields.append((name, _with_short_text(kind), default))
+    return _extended(RunParameters, f"{operation.problem_class.__name__}Parameters", fields)
+
+
+@functools.cache
+def run_request(op: str) -> type[RunRequest]:
+    operation, parameters = OPERATIONS[op], run_parameters(op)
+    most = max(_MAX_INPUTS, len(operation.signature.inputs))
+    fields = [
+        ("inputs", Annotated[list[Input], Meta(max_length=most)]),
+        ("parameters", parameters | None, field(default_factory=parameters)),
+    ]
+    return _extended(RunRequest, f"{operation.problem_class.__name__}Request", fields)
+
+
+def _extended(base: type[T], name: str, fields: list[Any]) -> type[T]:
+    return cast(type[T], msgspec.defstruct(name, fields, bases=(base,), kw_only=True))
+
+
+def _with_short_text(kind: Any) -> Any:
+    """The type, with `Name` in place of `str` if it is that or a union with it."""
+    members = get_args(kind) if isinstance(kind, types.UnionType) else (kind,)
+    return functools.reduce(operator.or_, [Name if each is str else each for each in members])
 
 
 def decode(text: Any, kind: type[T], what: str = "the request") -> T:

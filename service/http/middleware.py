@@ -16,13 +16,14 @@ from ...selector.store.engine import DatabaseError
 from .. import metrics
 from ..logs import event
 from ..settings import Settings, is_loopback
+from . import page
 from .refusals import Refusal, Reply, reply_to
 
 Headers = Mapping[bytes, bytes]
 Select = Callable[[Headers, Receive], Awaitable[bytes]]
 
 # Probes and the page's own files hold no data, and their callers have no key.
-OPEN = {"/", "/page.css", "/page.js", "/openapi.json", "/v2/health/live", "/v2/health/ready"}
+OPEN = {*page.FILES, "/openapi.json", "/v2/health/live", "/v2/health/ready"}
 _READS = ("GET", "HEAD")
 
 

@@ -1,40 +1,28 @@
 """The OpenAPI document. Routes read their own bodies, so FastAPI is told of them here."""
 
-import dataclasses
 from typing import Any
 
 import msgspec
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 
-from ...kernels.dtypes import STORAGE
 from ...kernels.operations import OPERATIONS
-from ...kernels.problems import LAYOUTS
 from ...selector.choosing.choice import Choice
 from ..jobs.tensors import DTYPES
 from . import messages
 
 Schema = dict[str, Any]
 
-_BODIES = (
-    messages.SelectRequest,
-    messages.BatchRequest,
-    messages.Conv2dRequest,
-    messages.MatmulRequest,
-    messages.Tensors,
-)
+_BODIES = (messages.SelectRequest, messages.BatchRequest, messages.Tensors)
 _REFERENCE = "#/components/schemas/{name}"
-_SIZE: Schema = {"type": "integer", "minimum": 0, "maximum": 2**31 - 1}
 
 
 def _named(name: str) -> Schema:
     return {"$ref": _REFERENCE.format(name=name)}
 
 
-def _array(items: Schema, length: int | None = None) -> Schema:
-    return {"type": "array", "items": items} | (
-        {"minItems": length, "maxItems": length} if length else {}
-    )
+def _array(items: Schema) -> Schema:
+    return {"type": "array", "items": items}
 
 
 def _object(**properties: Schema) -> Schema:
@@ -45,30 +33,11 @@ def _typed(*names: str) -> Schema:
     return {"type": names[0] if len(names) == 1 else list(names)}
 
 
-def _problem(op: str) -> Schema:
-    pair = {"anyOf": [_SIZE, _array(_SIZE, 2)]}
-    special = {
-        "input": _array(_SIZE, 4),
-        "weight": _array(_SIZE, 4),
-        "stride": pair,
-        "dilation": pair,
-        "padding": {"anyOf": [_SIZE, _array(pair, 2), {"enum": ["same", "valid"]}]},
-        "dtype": {"enum": list(STORAGE)},
-        "layout": {"enum": list(LAYOUTS)},
-    }
-    fields = {
-        field.name: special.get(field.name, _typed("boolean") if field.type is bool else _SIZE)
-        for field in dataclasses.fields(OPERATIONS[op].problem_class)
-    }
-    required = ["op", *(("input", "weight") if op == "conv2d" else ("m", "n", "k"))]
-    closed = {"required": required, "additionalProperties": False}
-    return _object(op={"const": op}, **fields) | closed
-
-
 def _components() -> Schema:
-    _, schemas = msgspec.json.schema_components([*_BODIES, Choice], ref_template=_REFERENCE)
+    structs = [*_BODIES, *map(messages.run_request, OPERATIONS), Choice]
+    _, schemas = msgspec.json.schema_components(structs, ref_template=_REFERENCE)
     text, time = _typed("string"), _typed("number", "null")
-    schemas["Problem"] = {"oneOf": [_problem(op) for op in OPERATIONS]}
+    schemas["Problem"] = {"oneOf": [operation.schema() for operation in OPERATIONS.values()]}
     schemas["SelectRequest"]["properties"]["problem"] = _named("Problem")
     schemas["BatchRequest"]["properties"]["problems"] = _array(_named("Problem"))
     schemas["Input"]["properties"] |= {"data": _typed("array"), "datatype": {"enum": list(DTYPES)}}

@@ -6,6 +6,7 @@ import json
 import math
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,27 +17,19 @@ from ...kernels.devices import Device
 from ...kernels.errors import DataError, NoKernelError
 from ...kernels.fields import Fields
 from ...kernels.kernel import Kernel
-from ...kernels.operations import make_plan
+from ...kernels.operations import OPERATIONS, make_plan
+from ...kernels.operations.signature import ArrangedProblem, Call, InputError, weight_name
 from ...kernels.plans import Plan
-from ...kernels.problems import Problem
+from ...kernels.problems import Problem, Values
 from ...selector.store import weights
 from ...selector.store.weights import Arrays
-from ..http.messages import (
-    VERSION,
-    Conv2dParameters,
-    Conv2dRequest,
-    MatmulParameters,
-    MatmulRequest,
-    Tensors,
-)
+from ..http.messages import VERSION, RunParameters, RunRequest, Tensors, run_parameters, run_request
 from ..http.refusals import Refusal, Reply, check_limit
 from ..learning.run_lock import RunLock
 from ..selecting.device_selectors import DeviceSelectors
 from ..settings import Settings
-from . import operations
 from .frames import Job, KernelRun
-from .operations import ArrangedProblem, Values
-from .tensors import JSON_BYTES, bounding_bytes, read_request, write_response
+from .tensors import JSON_BYTES, Tensor, bounding_bytes, read_request, write_response
 from .weights_cache import CachedWeights, WeightsCache
 
 _READER = Fields("run")
@@ -67,30 +60,18 @@ class Inference:
 
     def infer(self, job: Job, body: bytes) -> tuple[Reply, KernelRun]:
         op = job.arguments["op"]
-        kind = Conv2dRequest if op == "conv2d" else MatmulRequest
-        request, tensors = read_request(job, body, kind, self._settings)
-        given = request.parameters or (Conv2dParameters if op == "conv2d" else MatmulParameters)()
+        request, tensors = read_request(job, body, run_request(op), self._settings)
+        given = request.parameters or run_parameters(op)()
         cached = CachedWeights({}) if given.weights is None else self._cached_weights(given.weights)
-        if both := sorted(tensors.keys() & cached.arrays.keys()):
-            raise Refusal(422, f"cannot run with input {both[0]}: the weights have it", both[0])
-        shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        shapes |= {name: array.shape for name, array in cached.arrays.items()}
-        dtype = _common_dtype(
-            {name: tensor.dtype for name, tensor in tensors.items()}
-            | {name: dtypes.NAMES[array.dtype] for name, array in cached.arrays.items()}
-        )
-        if isinstance(given, Conv2dParameters):
-            arranged = operations.conv2d(shapes, dtype, given)
-        else:
-            arranged = operations.matmul(shapes, dtype, "b" in cached.arrays, given.kernel is None)
+        arranged = _arranged(op, tensors, cached.arrays, given)
         binary = _wants_binary(request, given)
         self._check_limits(arranged, binary)
         name = _READER.one_of("device", given.device or self._settings.device, registry.BACKENDS)
         device = registry.backend(name).device()
         kernel, source = self._choose(arranged.problem, device, given)
         arrays = {name: tensor.array() for name, tensor in tensors.items()} | dict(cached.arrays)
-        if "bias" in tensors:
-            # A plan holds its bias, so this request's plan must not go into the cache.
+        if any(each.constant and each.name in tensors for each in arranged.problem.operands):
+            # The plan will hold an input of this request, so it must not go into the cache.
             cached = CachedWeights(cached.arrays)
         y = self._run(arranged, arrays, cached, kernel, device, given.activation)
         self._cache.trim()
@@ -106,10 +87,7 @@ class Inference:
 
     def add_weights(self, job: Job, body: bytes) -> tuple[Reply, None]:
         _, tensors = read_request(job, body, Tensors, self._settings)
-        if tensors.keys() - {"bias"} not in ({"weight"}, {"b"}):
-            rule = "the inputs are weight (for conv2d) or b (for matmul) and, optionally, bias"
-            raise Refusal(422, f"cannot store {', '.join(tensors) or 'nothing'}: {rule}", "inputs")
-        _common_dtype({name: tensor.dtype for name, tensor in tensors.items()})
+        _check_weights(tensors)
         arrays = {name: tensor.array() for name, tensor in tensors.items()}
 
         def check_total(total: int) -> None:
@@ -142,7 +120,8 @@ class Inference:
     def _check_limits(self, arranged: ArrangedProblem, binary: bool) -> None:
         settings, problem = self._settings, arranged.problem
         itemsize = dtypes.ITEMSIZE[problem.dtype]
-        size = bounding_bytes(problem.output, itemsize if binary else JSON_BYTES)
+        each_bytes = dtypes.ITEMSIZE[problem.result.dtype] if binary else JSON_BYTES
+        size = bounding_bytes(problem.output, each_bytes)
         what = f"output y would take {{}} bytes {'in binary' if binary else 'as JSON'}"
         check_limit(settings, "max_output_bytes", size, what, 413, "y")
         for name, shape in arranged.copies.items():
@@ -151,7 +130,7 @@ class Inference:
         check_limit(settings, "max_flops", problem.flops, "the run would take {} operations")
 
     def _choose(
-        self, problem: Problem, device: Device, given: MatmulParameters
+        self, problem: Problem, device: Device, given: RunParameters
     ) -> tuple[Kernel[Any], str | None]:
         asked = math.inf if given.max_workspace is None else given.max_workspace
         workspace = int(min(asked, self._settings.max_tensor_bytes))
@@ -174,35 +153,67 @@ class Inference:
         device: Device,
         activation: str | None,
     ) -> Values:
-        backend = registry.backend(device.backend)
+        backend, problem = registry.backend(device.backend), arranged.problem
 
-        def placed(array: Values | None) -> Any:
-            if array is None or device.backend == "cpu":
+        def placed(name: str | None) -> Any:
+            if name not in arrays:
+                return None
+            array = arranged.inputs.get(name, np.asarray)(arrays[name])
+            if device.backend == "cpu":
                 return array
             return backend.upload(np.require(array, requirements=["A", "W"]))
 
         def make() -> Plan:
-            weight = arranged.weight and arranged.weight[1](arrays[arranged.weight[0]])
-            constants = placed(weight), placed(arrays.get("bias"))
-            return make_plan(kernel, arranged.problem, device, *constants, activation)
+            constants = placed(weight_name(problem)), placed("bias")
+            return make_plan(kernel, problem, device, *constants, activation)
 
         with self._run_lock.held():
-            plan = cached.plan((arranged.problem, arranged.stack, kernel.name, activation), make)
-            operands = [placed(arrange(arrays[n])) for n, arrange in arranged.operands.items()]
-            return arranged.result(backend.download(plan(*operands)))
+            plan = cached.plan((problem, arranged.stack, kernel.name, activation), make)
+            operands = {o.name: placed(o.name) for o in problem.runner_inputs if not o.constant}
+            return arranged.result(backend.download(plan(**operands)))
 
 
-def _common_dtype(by_input: dict[str, str]) -> str:
-    first, dtype = next(iter(by_input.items()), ("", "float32"))
-    for name, other in by_input.items():
-        if other != dtype:
-            raise Refusal(
-                422, f"cannot use {name}, which is {other}, with {first} in {dtype}", name
-            )
-    return dtype
+def _arranged(
+    op: str, tensors: dict[str, Tensor], stored: Arrays, given: RunParameters
+) -> ArrangedProblem:
+    """The problem that a request poses, which is known before any tensor's data is parsed."""
+    if both := sorted(tensors.keys() & stored.keys()):
+        raise Refusal(422, f"cannot run with input {both[0]}: the weights have it", both[0])
+    signature = OPERATIONS[op].signature
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    shapes |= {name: array.shape for name, array in stored.items()}
+    types = {name: tensor.dtype for name, tensor in tensors.items()}
+    types |= {name: dtypes.NAMES[array.dtype] for name, array in stored.items()}
+    parameters = {name: getattr(given, name) for name in signature.parameters}
+    with _refusing_bad_inputs():
+        dtype = signature.common_dtype(types)
+        signature.check_names(shapes)
+        holds_weight, forces_kernel = signature.weight in stored, given.kernel is not None
+        return signature.arrange(Call(shapes, dtype, parameters, holds_weight, forces_kernel))
 
 
-def _wants_binary(request: MatmulRequest, given: MatmulParameters) -> bool:
+def _check_weights(tensors: dict[str, Tensor]) -> None:
+    """They must be the weight of some operation, with or without a bias."""
+    signatures = [each.signature for each in OPERATIONS.values() if each.signature.weight]
+    for signature in signatures:
+        if tensors.keys() - {"bias"} == {signature.weight}:
+            with _refusing_bad_inputs():
+                signature.common_dtype({name: tensor.dtype for name, tensor in tensors.items()})
+            return
+    names = dict.fromkeys(str(signature.weight) for signature in signatures)
+    rule = f"the inputs are {' or '.join(names)} and, optionally, bias"
+    raise Refusal(422, f"cannot store {', '.join(tensors) or 'nothing'}: {rule}", "inputs")
+
+
+@contextlib.contextmanager
+def _refusing_bad_inputs() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise Refusal(422, str(error), error.field) from error
+
+
+def _wants_binary(request: RunRequest, given: RunParameters) -> bool:
     for output in request.outputs or ():
         if output.name != "y":
             raise Refusal(422, f"cannot return {output.name}: the only output is y", "outputs")

@@ -17,11 +17,11 @@ from ..settings import Settings
 from .frames import Job
 
 DTYPES = {"FP32": "float32", "FP64": "float64", "FP16": "float16", "BF16": "bfloat16"}
+DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
 JSON_BYTES = 24
 """What an element takes as JSON, at most."""
 
 _HEADER = "inference-header-content-length"
-_DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
 # JSON has no NaN or Infinity, but Python's clients write them all the same, without quotes.
 _BARE = re.compile(rb"(?<=[\[,\s])(NaN|-?Infinity)(?=[\],\s])")
 _NUMBER: Any = float | Literal["NaN", "Infinity", "-Infinity"]
@@ -111,7 +111,7 @@ def read_request(
 
 
 def write_response(head: dict[str, Any], y: NDArray[Any], binary: bool) -> Reply:
-    datatype = _DATATYPES[dtypes.NAMES[y.dtype]]
+    datatype = DATATYPES[dtypes.NAMES[y.dtype]]
     output: dict[str, Any] = {"name": "y", "datatype": datatype, "shape": y.shape}
     values = np.ascontiguousarray(y).reshape(-1)
     if not binary:

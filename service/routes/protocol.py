@@ -1,36 +1,46 @@
 """The Open Inference Protocol, and the weights that its requests may name."""
 
+from collections.abc import Iterable
 from importlib import metadata
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Request, Response
 
+from ...kernels.operations import OPERATIONS
+from ...kernels.operations.signature import Signature
+from ...kernels.problems import Operand
 from ...selector.store.weights import weight_sizes
-from ..http.messages import VERSION, Conv2dRequest, MatmulRequest, Tensors
+from ..http.messages import VERSION, Tensors, run_request
 from ..http.openapi import takes
 from ..http.refusals import Refusal
+from ..jobs.tensors import DATATYPES
 from ..state import worker_state
 
 RELEASE = metadata.version("kernelpick")
 
 router = APIRouter(tags=["run"])
 
-# The protocol's metadata can state only one datatype and one rank for a tensor, so it gives the
-# usual ones. Requests may use others.
-_RANKS = {
-    "conv2d": {"x": 4, "weight": 4, "bias": 1, "y": 4},
-    "matmul": {"a": 2, "b": 2, "bias": 1, "y": 2},
-}
-
-Model = Annotated[str, Path(examples=list(_RANKS))]
+Model = Annotated[str, Path(examples=list(OPERATIONS))]
 
 
-def _example(**shapes: int) -> dict[str, Any]:
+def _described(signature: Signature) -> list[tuple[str, str, list[int]]]:
+    """The name, datatype and shape of each input, and then of the output. The protocol can state
+    only one datatype and one rank for a tensor, so these are the usual ones."""
+    operands = (*signature.inputs, signature.output._replace(name="y"))
+    return [(each.name, DATATYPES[each.dtype], [-1] * len(each.shape)) for each in operands]
+
+
+def _example(operands: Iterable[Operand]) -> dict[str, Any]:
     inputs = [
-        {"name": name, "shape": [1] * rank, "datatype": "FP32", "data": [2.0]}
-        for name, rank in shapes.items()
+        {"name": name, "shape": [1] * len(shape), "datatype": DATATYPES[dtype], "data": [2.0]}
+        for name, shape, dtype, *_ in operands
     ]
     return {"inputs": inputs}
+
+
+def _weights_example() -> dict[str, Any]:
+    signature = next(each.signature for each in OPERATIONS.values() if each.signature.weight)
+    return _example(each for each in signature.inputs if each.name in (signature.weight, "bias"))
 
 
 @router.get("/v2")
@@ -54,8 +64,8 @@ async def server_ready() -> dict[str, bool]:
 @router.get(f"/v2/models/{{model}}/versions/{VERSION}", include_in_schema=False)
 async def model_metadata(model: Model) -> dict[str, Any]:
     *inputs, output = (
-        {"name": name, "datatype": "FP32", "shape": [-1] * rank}
-        for name, rank in _RANKS[_known(model)].items()
+        {"name": name, "datatype": datatype, "shape": shape}
+        for name, datatype, shape in _described(OPERATIONS[_known(model)].signature)
     )
     about = {"name": model, "versions": [VERSION], "platform": "kernelpick"}
     return about | {"inputs": inputs, "outputs": [output]}
@@ -64,15 +74,18 @@ async def model_metadata(model: Model) -> dict[str, Any]:
 @router.get("/v2/models/{model}/config")
 @router.get(f"/v2/models/{{model}}/versions/{VERSION}/config", include_in_schema=False)
 async def model_config(model: Model) -> dict[str, Any]:
-    """Triton's ModelConfig. Only the first input is required, since stored weights may stand in
-    for the others. A `max_batch_size` of 0 means that no batch axis is implied."""
-    first, *others, output = (
-        {"name": name, "data_type": "TYPE_FP32", "dims": [-1] * rank}
-        for name, rank in _RANKS[_known(model)].items()
+    """Triton's ModelConfig. An input that stored weights may stand in for is optional. A
+    `max_batch_size` of 0 means that no batch axis is implied."""
+    signature = OPERATIONS[_known(model)].signature
+    *tensors, output = (
+        {"name": name, "data_type": f"TYPE_{datatype}", "dims": shape}
+        for name, datatype, shape in _described(signature)
     )
     inputs = [
-        tensor | {"format": "FORMAT_NONE", "is_shape_tensor": False, "optional": tensor in others}
-        for tensor in (first, *others)
+        tensor
+        | {"format": "FORMAT_NONE", "is_shape_tensor": False}
+        | {"optional": operand.optional or operand.name == signature.weight}
+        for tensor, operand in zip(tensors, signature.inputs, strict=True)
     ]
     about = {"name": model, "platform": "kernelpick", "backend": "kernelpick", "max_batch_size": 0}
     return about | {"input": inputs, "output": [output]}
@@ -84,19 +97,18 @@ async def model_ready(model: Model) -> dict[str, Any]:
     return {"name": _known(model), "ready": True}
 
 
-@router.post(
-    "/v2/models/conv2d/infer",
-    openapi_extra=takes(Conv2dRequest, "Inferred", _example(x=4, weight=4)),
-)
-async def conv2d(request: Request) -> Response:
-    return worker_state(request).runs.response("infer", op="conv2d")
+def _add_infer_route(op: str) -> None:
+    """Each operation has a route of its own, so that OpenAPI can describe its parameters."""
+    example = _example(each for each in OPERATIONS[op].signature.inputs if not each.optional)
+    described = takes(run_request(op), "Inferred", example)
+
+    @router.post(f"/v2/models/{op}/infer", name=op, openapi_extra=described)
+    async def infer(request: Request) -> Response:
+        return worker_state(request).runs.response("infer", op=op)
 
 
-@router.post(
-    "/v2/models/matmul/infer", openapi_extra=takes(MatmulRequest, "Inferred", _example(a=2, b=2))
-)
-async def matmul(request: Request) -> Response:
-    return worker_state(request).runs.response("infer", op="matmul")
+for _op in OPERATIONS:
+    _add_infer_route(_op)
 
 
 @router.post("/v2/models/{model}/infer", include_in_schema=False)
@@ -112,7 +124,7 @@ async def other_version(model: Model) -> None:
     raise Refusal(404, f"the only version of {_known(model)} is {VERSION}")
 
 
-@router.post("/v1/weights", openapi_extra=takes(Tensors, example=_example(weight=4, bias=1)))
+@router.post("/v1/weights", openapi_extra=takes(Tensors, example=_weights_example()))
 async def add_weights(request: Request) -> Response:
     """Stores constant inputs, and gives the id that an inference passes as `weights`."""
     return worker_state(request).runs.response("add_weights")
@@ -130,6 +142,6 @@ async def remove_weights(id: str, request: Request) -> Response:
 
 
 def _known(model: str) -> str:
-    if model not in _RANKS:
-        raise Refusal(404, f"there is no model {model!r:.100}: they are {' and '.join(_RANKS)}")
+    if model not in OPERATIONS:
+        raise Refusal(404, f"there is no model {model!r:.100}: they are {', '.join(OPERATIONS)}")
     return model

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -49,7 +49,7 @@ class LoadedDevice(NamedTuple):
 
 class DeviceSelectors:
     """A selector for each device. With `only_here`, that is the default device, and this machine's
-    others once they are asked for. `changed` is called after any selector has been replaced."""
+    others once they are asked for. `changed` is called after one is replaced or dropped."""
 
     def __init__(
         self,
@@ -151,7 +151,9 @@ class DeviceSelectors:
             return
         listing = Selector()
         listing.reload()
-        for device in self._devices(listing):
+        devices = self._devices(listing)
+        self._drop(self._loaded_revisions.keys() - {device.name for device in devices})
+        for device in devices:
             if self._loaded_revisions.get(device.name) != revision(device.name):
                 self._load(device)
                 self._loaded_revisions[device.name] = revision(device.name)
@@ -171,6 +173,15 @@ class DeviceSelectors:
         self._changed()
         if not self._only_here and self.up is not None:
             event("loaded", device=device.name, model=new.model and new.model.device.name)
+
+    def _drop(self, names: Collection[str]) -> None:
+        """Stops answering for devices that have been removed from the database."""
+        for name in names:
+            with self._swapping:
+                self.loaded = {key: each for key, each in self.loaded.items() if key != name}
+            del self._loaded_revisions[name]
+            self._changed()
+            event("removed", device=name)
 
     def _add_missing(self, devices: Iterable[Device]) -> None:
         """Those that have no selector yet get one that answers from the shipped models."""

@@ -19,7 +19,7 @@ from .kernels.errors import (
     ProblemError,
 )
 from .kernels.fields import Fields
-from .kernels.operations import problem_from_dict
+from .kernels.operations import checked_problem, problem_from_dict
 from .kernels.problems import Problem
 from .selector.choosing.choice import Choice
 from .selector.choosing.dispatch import Selector, default_selector
@@ -224,9 +224,7 @@ def _name(device: Device | str | None) -> str | None:
 
 
 def _described(problem: Problem) -> dict[str, Any]:
-    if not isinstance(problem, Problem):
-        _READER.reject("problem", problem, "problem must be a Conv2d or a Matmul")
-    return problem.to_dict()
+    return checked_problem("ask the service", problem).to_dict()
 
 
 def _question(device: Device | str | None, constraints: Constraints | None) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def test_refusals_are_raised_as_the_embedded_selector_raises_them(server):
             client.select(LAYER, "abacus")
         with pytest.raises(NoKernelError):
             client.select(LAYER, max_error=0)
-        with pytest.raises(ProblemError, match="must be a Conv2d or a Matmul"):
+        with pytest.raises(ProblemError, match="must be a Conv2d"):
             client.select(LAYER.to_dict())
     with pytest.raises(ProblemError, match="must begin with http"):
         Client("localhost:8000")

@@ -7,7 +7,7 @@ import socket
 import time
 
 import pytest
-from servers import PATIENCE_S, Server
+from servers import PATIENCE_S, Server, eventually
 
 TIMEOUT_S = 0.5
 LIVE = b"GET /v2/health/live HTTP/1.1\r\nHost: x\r\n\r\n"
@@ -89,3 +89,13 @@ def test_endless_headers_are_refused(server):
         assert_cut_off(connection, b"x" * 30_000)
     assert server.events("connection closed")[-1]["status"] == 431
     assert server.http.get("/v2", headers={"x-padding": "x" * 60_000}).status_code == 200
+
+
+def test_a_client_that_never_reads_its_answers_is_cut_off(impatient):
+    """The answers outgrow what the sockets hold, so the service has to wait."""
+    path = "/openapi.json"
+    count = 20_000_000 // len(impatient.http.get(path).content)
+    with connect(impatient, f"GET {path} HTTP/1.1\r\nHost: x\r\n\r\n".encode() * count) as client:
+        said = f"the answer was not read within {TIMEOUT_S} s"
+        eventually(lambda: said in [e["error"] for e in impatient.events("connection closed")])
+        assert_cut_off(client, b"")

@@ -12,6 +12,7 @@ from kernelpick.kernels.dtypes import BFLOAT16
 from kernelpick.kernels.operations import Matmul
 from kernelpick.selector.models.model import Model
 from kernelpick.selector.store import demand, weights
+from kernelpick.selector.store.database import Store
 from kernelpick.selector.store.engine import Database
 from kernelpick.service.selecting.demand import CAPACITY, Answer, Tally
 
@@ -49,6 +50,18 @@ def test_submitted_timings_answer_at_once_for_a_device_that_is_not_here(server):
     assert chosen() == ("slow", "measured", 150)
     exported = server.http.get("/v1/timings", params={"device": "Remote GPU/1"})
     assert server.http.post("/v1/timings", content=exported.content).json()["read"] == 4
+
+
+def test_a_removed_device_is_dropped_and_may_come_back(server):
+    def listed():
+        return "gone" in [row["name"] for row in server.http.get("/v1/devices").json()["devices"]]
+
+    for winner in ("fast", "slow"):
+        server.http.post("/v1/timings", content=timings_csv("gone", [150], winner))
+        assert server.select(square(150), device="gone").json()["kernel"] == winner
+        Store(server.home / "kernelpick.db").remove_device("gone")
+        eventually(lambda: server.select(square(150), device="gone").status_code == 422)
+        assert not listed()
 
 
 @pytest.mark.parametrize(

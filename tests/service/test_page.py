@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -6,6 +7,7 @@ from postgres import unavailable
 from servers import LAYER, Server, square, timings_csv
 
 from kernelpick.kernels import registry
+from kernelpick.kernels.operations import OPERATIONS
 from kernelpick.selector.models import shipped
 from kernelpick.selector.report.page import render
 from kernelpick.selector.training.dataset import datasets
@@ -140,6 +142,15 @@ def test_the_address_keeps_the_query(page):
         expect(page.get_by_role("alert")).to_contain_text(rule)
 
 
+def test_every_operation_answers_for_its_example(page, service):
+    for op in reversed(list(OPERATIONS)):
+        page.get_by_label("Operation").select_option(op)
+        expect(page.locator("#asked")).to_contain_text(f"{op} ")
+        expect(page.locator("#asked")).not_to_contain_text(re.compile("undefined|null"))
+        choice = service.select(OPERATIONS[op].example.to_dict(), explain=True).json()
+        assert column(page, "name") == [row["kernel"] for row in (choice, *choice["alternatives"])]
+
+
 def test_every_allowed_kernel_is_ranked_with_its_source(page, service):
     excluded = service.select(EXAMPLE, explain=True).json()["excluded"]
     assert sorted([*column(page, "name"), *excluded]) == sorted(registry.kernels("cpu", "conv2d"))
@@ -227,3 +238,16 @@ def test_nothing_lies_beyond_the_edge_of_a_phone(page):
     )
     expect(page.get_by_role("heading", name="Worst picks")).to_be_visible()
     assert page.evaluate(overflowing) == []
+
+
+def test_an_installed_operation_is_chosen_in_the_form(browser, toy, tmp_path):
+    with Server(tmp_path) as server, browser.new_page(base_url=server.url) as page:
+        page.goto("/", timeout=120_000)
+        page.get_by_label("Operation").select_option("gated")
+        expect(page.locator("#asked")).to_contain_text("gated rows 24, terms 40, float32 on")
+        page.get_by_label("By column").check()
+        page.get_by_label("Type").select_option("float16")
+        assert "rows 24, terms 40, float16, count 1024, by column" in submit(page, "count", "1,024")
+        assert sorted(column(page, "name")) == sorted(registry.kernels("cpu", "gated"))
+        assert "cannot select without Rows" in submit(page, "rows", "")
+        expect(page.locator("#demand")).to_contain_text("count 1024, by column")

@@ -10,9 +10,9 @@ import tritonclient.http as triton
 from servers import DATATYPES, output, tensors
 from tritonclient.utils import InferenceServerException
 
-from kernelpick import __version__
+from kernelpick import __version__, select
 from kernelpick.kernels import registry
-from kernelpick.kernels.operations import Conv2d
+from kernelpick.kernels.operations import OPERATIONS, Conv2d
 from kernelpick.kernels.operations.conv2d.reference import conv2d_reference
 
 TOLERANCE = {"float32": 1e-4, "float64": 1e-11, "float16": 4e-3, "bfloat16": 3e-2}
@@ -75,7 +75,7 @@ def test_health_and_metadata(client):
             call("resnet")
 
 
-@pytest.mark.parametrize("model", ["conv2d", "matmul"])
+@pytest.mark.parametrize("model", OPERATIONS)
 def test_a_models_configuration_agrees_with_its_metadata(client, model):
     config, metadata = client.get_model_config(model), client.get_model_metadata(model)
     assert config == client.get_model_config(model, "1")
@@ -84,7 +84,23 @@ def test_a_models_configuration_agrees_with_its_metadata(client, model):
         assert [(t["name"], t["data_type"], t["dims"]) for t in config[side]] == [
             (t["name"], f"TYPE_{t['datatype']}", t["shape"]) for t in metadata[f"{side}s"]
         ]
-    assert [tensor["optional"] for tensor in config["input"]] == [False, True, True]
+
+
+@pytest.mark.parametrize("model", ["conv2d", "matmul"])
+def test_an_input_that_may_be_stored_is_optional(client, model):
+    inputs = client.get_model_config(model)["input"]
+    assert [tensor["optional"] for tensor in inputs] == [False, True, True]
+
+
+@pytest.mark.parametrize("op", OPERATIONS)
+def test_every_operation_is_selected_and_runs_its_documented_example(server, op):
+    for case in OPERATIONS[op].cases.values():
+        assert server.select(case.to_dict()).json()["kernel"] == select(case).kernel
+    route = f"/v2/models/{op}/infer"
+    described = server.http.get("/openapi.json").json()["paths"][route]["post"]["requestBody"]
+    response = server.http.post(route, json=described["content"]["application/json"]["example"])
+    assert np.isfinite(output(response).item())
+    assert response.json()["parameters"]["kernel"] in registry.kernels("cpu", op)
 
 
 @pytest.mark.parametrize("whole", ["np", "pd", None])

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...dtypes import ITEMSIZE
 from ...problems import LAYOUTS, Values
-from ..operation import SIZE_SCHEMA, Operation, array_schema, shape_text
+from ..operation import SIZE_SCHEMA, Operation, Schema, array_schema, shape_text
 from ..projection import Projection
 from . import sampling
 from .cases import CONVOLUTIONS
@@ -14,15 +14,20 @@ from .columns import SIZES, SPREAD_FIELDS, gathered, spread
 from .plan import ConvPlan
 from .problem import Conv2d
 from .reference import conv2d_projection, conv2d_reference
+from .signature import Conv2dSignature
 
 _PAIR = {"anyOf": [SIZE_SCHEMA, array_schema(SIZE_SCHEMA, 2)]}
-_PADDING = {"anyOf": [SIZE_SCHEMA, array_schema(_PAIR, 2), {"enum": ["same", "valid"]}]}
-_FIELD_SCHEMAS = {
-    "input": {"title": "Input N, C, H, W", **array_schema(SIZE_SCHEMA, 4)},
-    "weight": {"title": "Weight K, C/g, R, S", **array_schema(SIZE_SCHEMA, 4)},
-    "stride": _PAIR,
-    "padding": _PADDING,
-    "dilation": _PAIR,
+_BY_AXIS = {"description": "a whole number, or two such as 2, 1", **_PAIR}
+_SHAPE = {"description": "four whole numbers, such as 1, 64, 56, 56"} | array_schema(SIZE_SCHEMA, 4)
+_FIELD_SCHEMAS: dict[str, Schema] = {
+    "input": {"title": "Input N, C, H, W", **_SHAPE},
+    "weight": {"title": "Weight K, C/g, R, S", **_SHAPE},
+    "stride": _BY_AXIS,
+    "padding": {
+        "description": "a whole number, two, two pairs such as (0, 1), (0, 1), or same or valid",
+        "anyOf": [SIZE_SCHEMA, array_schema(_PAIR, 2), {"enum": ["same", "valid"]}],
+    },
+    "dilation": _BY_AXIS,
     "layout": {"enum": list(LAYOUTS)},
 }
 
@@ -31,9 +36,11 @@ class Conv2dOperation(Operation[Conv2d]):
     problem_class = Conv2d
     cases = CONVOLUTIONS
     plan_class = ConvPlan
+    signature_class = Conv2dSignature
     example = Conv2d((1, 64, 56, 56), (64, 64, 3, 3), padding=1, layout="nhwc")
     released_fields = ("stride", "padding", "dilation", "groups", "dtype", "layout")
     field_schemas = _FIELD_SCHEMAS
+    headline = "{input} \N{ASTERISK OPERATOR} {weight}"
     bias_axis = 1
     timed_options = ("bias",)
     shares = sampling.SHARES

@@ -13,6 +13,7 @@ from .cases import PRODUCTS
 from .plan import MatmulPlan
 from .problem import Matmul
 from .reference import matmul_reference
+from .signature import MatmulSignature
 
 _FLAGS = {
     "trans_a": {"title": "a transposed"},
@@ -25,9 +26,11 @@ class MatmulOperation(Operation[Matmul]):
     problem_class = Matmul
     cases = PRODUCTS
     plan_class = MatmulPlan
+    signature_class = MatmulSignature
     example = Matmul(16, 16, 16, 4096)
     released_fields = ("batch", "dtype")
     field_schemas = _FLAGS
+    headline = "{m}\N{MULTIPLICATION SIGN}{k} · {k}\N{MULTIPLICATION SIGN}{n}"
     shares = sampling.SHARES
     axes = ("elements of one result", "k")
 
