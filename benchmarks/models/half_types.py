@@ -17,7 +17,7 @@ from networks import NETWORKS, build
 from torch import Tensor, nn
 from turns import Turns, burst
 
-import kernelpick
+from kernelpick.kernels.plans import OBSERVERS, Plan
 from kernelpick.torch import optimize
 
 MODES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "autocast": torch.float32}
@@ -41,14 +41,19 @@ def compare(name: str, mode: str, batches: list[int], turns: int) -> bool:
     with torch.autocast("cpu", enabled=mode == "autocast"):
         fast = optimize(model, inputs[: batches[0]])
         for x in (inputs[:batch] for batch in batches):
-            with kernelpick.record() as workload:
-                ours = fast(x)[0].float()
+            plans: list[Plan] = []
+            OBSERVERS.append(plans.append)
+            ours = fast(x)[0].float()
+            OBSERVERS.pop()
             wanted = model(x)[0].float()
             error = float((ours - wanted).norm() / wanted.norm())
-            timers = {"kernelpick": burst(lambda x=x: fast(x)), "eager": burst(lambda x=x: model(x))}
+            timers = {
+                "kernelpick": burst(lambda x=x: fast(x)),
+                "eager": burst(lambda x=x: model(x)),
+            }
             times = Turns(timers, turns)
             gains.append(times.gain("kernelpick", "eager"))
-            row = [name, mode, len(x), sum(workload.counts.values()), f"{error:.1e}"]
+            row = [name, mode, len(x), len(plans), f"{error:.1e}"]
             timing.print_row([*row, *map(times.ms, timers), gains[-1]])
     return min(gains) >= 1
 

@@ -14,14 +14,17 @@ from ..kernels.constraints import Constraints
 from ..kernels.errors import OperandError
 from ._compiler import options_of
 from ._explain import LayerReport, describe_error, format_table, report_layers
+from ._generating import Generate
 from ._gradients import Inputs, copied, differentiable, is_observed, is_plain, state_of
 from ._tiny import elements, tiny_elements
 from ._tracing import Tracer
 
+_NO_EXAMPLE: Any = object()
+
 
 def optimize(
     model: nn.Module,
-    example_inputs: Any,
+    example_inputs: Any = _NO_EXAMPLE,
     *,
     max_workspace: int | None = None,
     max_error: float | None = None,
@@ -30,9 +33,9 @@ def optimize(
     """A module that computes what `model` does, faster, and shares its parameters.
 
     `example_inputs` is a tuple of arguments, one tensor, or a dict of keyword arguments. The model
-    is traced and its weights are transformed for them; other sizes need no example. The limits
-    are `kernelpick.select`'s, and hold for each layer: `max_error=2e-3` lets float32 layers
-    multiply in 16 bits.
+    is traced and its weights are transformed for them; other sizes need no example, and nor does
+    the model's `generate`. The limits are `kernelpick.select`'s, and hold for each layer:
+    `max_error=2e-3` lets float32 layers multiply in 16 bits.
     """
     if isinstance(model, Optimized):
         model = model.__wrapped__
@@ -46,18 +49,17 @@ def optimize(
             "cannot optimize a TorchScript module: its code is hidden from TorchDynamo. "
             "Pass the torch.nn.Module that it was made from, or a torch.export program's module()"
         )
-    optimized = Optimized(
-        model, as_inputs(example_inputs), Constraints(max_workspace, max_error, exact)
-    )
-    if not any(module.training for module in model.modules()):
+    example = None if example_inputs is _NO_EXAMPLE else as_inputs(example_inputs)
+    optimized = Optimized(model, example, Constraints(max_workspace, max_error, exact))
+    if example and not any(module.training for module in model.modules()):
         with inference(model):
-            args, kwargs = copied(optimized._example)
+            args, kwargs = copied(example)
             before = state_of(model)
             result = optimized(*args, **kwargs)
             optimized._repeatable = is_plain(result) and state_of(model) == before
             if optimized._repeatable and not is_observed(model):
                 optimized._tiny = tiny_elements(
-                    model, optimized._original(), optimized._infer, optimized._example
+                    model, optimized._original(), optimized._infer, example
                 )
     return optimized
 
@@ -70,11 +72,12 @@ def explain(model: nn.Module, example_inputs: Any = None) -> list[LayerReport]:
     `model` is what `optimize` or `torch.compile` returned, or a plain module. The inputs default to
     those given to `optimize`.
     """
+    inputs = model._example if isinstance(model, Optimized) else None
+    inputs = inputs if example_inputs is None else as_inputs(example_inputs)
+    if inputs is None:
+        raise OperandError("cannot explain this model without example_inputs")
     if not isinstance(model, Optimized):
-        if example_inputs is None:
-            raise OperandError("cannot explain this model without example_inputs")
         model = optimize(model, example_inputs, **options_of(model))
-    inputs = model._example if example_inputs is None else as_inputs(example_inputs)
     with inference(model):
         reports = report_layers(lambda: model._infer(*copied(inputs)))
     print(format_table(reports))
@@ -130,25 +133,33 @@ def _installed_in(model: nn.Module) -> "Optimized | None":
     return None
 
 
+def _own_forward(model: nn.Module) -> Callable[..., Any] | None:
+    """The forward that an optimized one has displaced."""
+    installed = _installed_in(model)
+    return None if installed is None else installed._model_forward
+
+
 class Optimized(nn.Module):  # type: ignore[misc]
     """It has the model's own submodules, parameters and buffers, under the same names."""
 
     __wrapped__: nn.Module
     _model_forward: Callable[..., Any]
-    _example: Inputs
+    _example: Inputs | None
     _repeatable = False
     """Whether a call is known to give nothing but its result, so that it can be made twice."""
     _tiny: float = 0
     """Inputs of up to so many elements go to PyTorch."""
 
-    def __init__(self, model: nn.Module, example: Inputs, constraints: Constraints) -> None:
+    def __init__(self, model: nn.Module, example: Inputs | None, constraints: Constraints) -> None:
         super().__init__()
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "training")
         self.__dict__.update({name: vars(model)[name] for name in shared}, __wrapped__=model)
-        installed = _installed_in(model)
-        self._model_forward = model.forward if installed is None else installed._model_forward
-        self._tracer = Tracer(model, constraints)
+        self._model_forward = _own_forward(model) or model.forward
+        self._tracer = Tracer(model, self._model_forward, constraints)
         self._example, self._constraints = example, constraints
+        method = getattr(model, "generate", None)
+        if callable(method) and not isinstance(method, nn.Module):
+            self.generate = Generate(model, constraints, functools.partial(_own_forward, model))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["__wrapped__"], name)

@@ -1,5 +1,6 @@
 """Drives TorchDynamo so that one trace serves every input size, and costs little to check."""
 
+import itertools
 import types
 import warnings
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from ..kernels.constraints import Constraints
 from ..kernels.errors import KernelpickWarning
 from ._compiler import compile_graph
 from ._program import FusedOpCache
+from ._spellings import Spellings, ordinary_inputs
 
 # They hold during every call, since any call may trace. `patch` would take ten times as long.
 _SETTINGS = (
@@ -28,7 +30,9 @@ def _call(model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 class Tracer:
-    def __init__(self, model: nn.Module, constraints: Constraints) -> None:
+    def __init__(
+        self, model: nn.Module, forward: Callable[..., Any], constraints: Constraints
+    ) -> None:
         operations = FusedOpCache()
 
         def kernelpick(module: Any, inputs: Any) -> Any:
@@ -43,6 +47,12 @@ class Tracer:
             t for m in model.modules() for t in (m._forward_hooks, m._forward_pre_hooks)
         ]
         self._hooks = self._current_hooks()
+        # The model's own hooks would see how the arguments are passed.
+        self._spellings = Spellings(
+            None if model._forward_pre_hooks or model._forward_hooks else forward
+        )
+        tensors = itertools.chain(model.parameters(), model.buffers())
+        self._needs_its_mode = any(tensor.is_inference() for tensor in tensors)
 
     def _current_hooks(self) -> list[int]:
         return [hook for table in filter(None, self._hook_tables) for hook in table]
@@ -51,6 +61,15 @@ class Tracer:
         """`model` is the module, or its `forward`."""
         if self._current_hooks() != self._hooks:
             return model(*args, **kwargs)
+        args, kwargs = self._spellings.first(args, kwargs)
+        if self._needs_its_mode or not (inputs := ordinary_inputs(args, kwargs)):
+            return self._traced(model, args, kwargs)
+        if not torch.is_inference_mode_enabled():
+            return self._traced(model, *inputs)
+        with torch.inference_mode(False), torch.no_grad():
+            return self._traced(model, *inputs)
+
+    def _traced(self, model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         reverts = [change() for change in _SETTINGS]
         # Whether NNPACK applies depends on the batch, so the trace would too.
         if nnpack := torch._C._get_nnpack_enabled():

@@ -2,7 +2,8 @@
 
 import ctypes
 import operator
-from collections.abc import Hashable, Iterator, Sequence
+import weakref
+from collections.abc import Hashable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,11 @@ _FOLDED_NAMES = """
     type_as unsqueeze var vdot view view_as _to_copy
 """
 _FOLDED = frozenset(_FOLDED_NAMES.split())
+UNCOUNTED_WRITES = (
+    "these weights were made under torch.inference_mode, where PyTorch does not count "
+    "writes: kernelpick may miss a change to them, even by load_state_dict. "
+    "Build the model outside inference_mode, or optimize it again after a change"
+)
 _SAMPLE_BYTES = 64
 _VERSION = operator.attrgetter("_version")
 
@@ -137,3 +143,18 @@ class WeightWatch:
             or b"".join(self._views) != self._samples
             or (_optimizer_steps.latest != self._latest_step and self._was_stepped())
         )
+
+
+class _Forms(weakref.WeakValueDictionary[Hashable, Any]):
+    source: Any
+    """The storage that they were made from, whose address must not be reused meanwhile."""
+
+
+_forms: weakref.WeakValueDictionary[Hashable, _Forms] = weakref.WeakValueDictionary()
+
+
+def shared_forms(weight: Tensor) -> MutableMapping[Hashable, Any]:
+    """Where all plans of this matrix, as it is now, keep its transformed forms."""
+    forms = _Forms()
+    forms.source = weight.untyped_storage()
+    return _forms.setdefault((weight.dtype, Weight(0).identity([weight])), forms)
