@@ -1,15 +1,18 @@
-"""Turns the spellings that users give for a field into one canonical value."""
+"""Turns the spellings that users give for a field into one canonical value.
 
-import operator
+The rules are in native/reader.cpp, where a problem's own checks use them too.
+"""
+
 import reprlib
 from collections.abc import Collection
-from typing import Any, NoReturn
+from typing import NoReturn
 
-import numpy as np
-
+from .. import _native
 from .errors import ProblemError
 
-MAX_SIZE = 2**31 - 1
+MAX_SIZE = _native.MAX_SIZE
+
+is_sequence = _native.is_sequence
 
 
 class Fields:
@@ -19,53 +22,17 @@ class Fields:
         self._action = action
 
     def reject(self, field: str, value: object, rule: str) -> NoReturn:
-        shown = reprlib.repr(value)
+        self.reject_shown(field, reprlib.repr(value), rule)
+
+    def reject_shown(self, field: str, shown: str, rule: str) -> NoReturn:
+        """As `reject`, for a value that is already text. The native rules call it."""
         raise ProblemError(f"cannot {self._action} with {field}={shown}: {rule}", field)
 
-    def size(self, field: str, value: Any, least: int, most: int = MAX_SIZE) -> int:
-        number = value if type(value) is int else _integer(value)
-        if number is None or not least <= number <= most:
-            self.reject(field, value, f"{field} must be an integer from {least} to {most}")
-        return number
-
-    def sizes(self, field: str, value: Any, names: str, least: tuple[int, ...]) -> tuple[int, ...]:
-        if not is_sequence(value) or len(value) != len(least):
-            self.reject(field, value, f"{field} must be {len(least)} integers, {names}")
-        numbers = []
-        for item, low in zip(value, least, strict=True):
-            number = item if type(item) is int else _integer(item)
-            if number is None or not low <= number <= MAX_SIZE:
-                rule = f"{reprlib.repr(item)} must be an integer from {low} to {MAX_SIZE}"
-                self.reject(field, value, f"in {names}, {rule}")
-            numbers.append(number)
-        return tuple(numbers)
-
-    def pair(self, field: str, value: Any, least: int, names: str = "(h, w)") -> tuple[int, int]:
-        if type(value) is not int and is_sequence(value):
-            first, second = self.sizes(field, value, names, (least, least))
-            return first, second
-        both = self.size(field, value, least)
-        return both, both
+    def size(self, field: str, value: object, least: int, most: int = MAX_SIZE) -> int:
+        return _native.read_size(self, field, value, least, most)
 
     def flag(self, field: str, value: object) -> bool:
-        if not isinstance(value, (int, np.bool_)) or value not in (0, 1):
-            self.reject(field, value, f"{field} must be true or false")
-        return bool(value)
+        return _native.read_flag(self, field, value)
 
     def one_of(self, field: str, value: object, allowed: Collection[str]) -> str:
-        if not isinstance(value, str) or (name := value.lower()) not in allowed:
-            self.reject(field, value, f"{field} must be one of {', '.join(allowed)}")
-        return name
-
-
-def is_sequence(value: object) -> bool:
-    return isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim > 0)
-
-
-def _integer(value: Any) -> int | None:
-    if isinstance(value, bool):
-        return None
-    try:
-        return operator.index(value)
-    except TypeError:
-        return None
+        return _native.read_word(self, field, value, tuple(allowed))

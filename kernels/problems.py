@@ -9,10 +9,8 @@ from typing import Any, ClassVar, NamedTuple
 from numpy.typing import NDArray
 
 from .dtypes import ITEMSIZE
-from .fields import Fields
 
 LAYOUTS = ("nchw", "nhwc")
-MAX_ELEMENTS = 2**48
 
 Values = NDArray[Any]  # An array on the host.
 Shape = tuple[int, ...]
@@ -48,6 +46,9 @@ class Problem:
 
     op: ClassVar[str]
     dtype: str
+
+    _packed = b""
+    """The fields as C++ reads them, if the operation has a problem.cpp."""
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -90,6 +91,26 @@ class Problem:
         return {"op": self.op} | {f: _listed(getattr(self, f)) for f in _field_names(problem_class)}
 
 
+class NativeProblem(Problem):
+    """A problem whose constructor calls `_native.set_fields`, which applies the checks in the
+    operation's problem.cpp. A subclass is a dataclass with `eq=False`: its packed fields are
+    quicker to hash and compare than the tuples are.
+    """
+
+    def __hash__(self) -> int:
+        return hash(self._packed)
+
+    def __eq__(self, other: Any) -> bool:
+        if type(other) is not type(self):
+            return NotImplemented
+        return bool(self._packed == other._packed)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Packs afresh: a pickle may be from a version that packed otherwise, or not at all."""
+        problem_class: Any = type(self)
+        problem_class.__init__(self, **{name: state[name] for name in _field_names(problem_class)})
+
+
 @functools.cache
 def _field_names(problem_class: Any) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(problem_class))
@@ -97,8 +118,3 @@ def _field_names(problem_class: Any) -> tuple[str, ...]:
 
 def _listed(value: Any) -> Any:
     return [_listed(item) for item in value] if isinstance(value, tuple) else value
-
-
-def check_elements(reader: Fields, field: str, value: object, shape: Shape) -> None:
-    if (math.prod(shape) or math.prod(size or 1 for size in shape)) > MAX_ELEMENTS:
-        reader.reject(field, value, f"a tensor of shape {shape} would exceed 2**48 elements")

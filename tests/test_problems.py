@@ -1,6 +1,7 @@
 """Problems are canonical, and an invalid one names its field."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -55,3 +56,13 @@ def test_an_invalid_convolution_names_its_field(field, value):
     with pytest.raises(kp.ProblemError, match=f"with {field}=") as caught:
         kp.Conv2d(**SIZES | {field: value})
     assert caught.value.field == field
+
+
+def test_a_pickle_needs_to_hold_only_the_fields():
+    problem, other = kp.Conv2d(**SIZES), kp.Conv2d(**SIZES, stride=2)
+    older = kp.Conv2d(**SIZES)
+    del older.__dict__["_packed"]
+    loaded = pickle.loads(pickle.dumps(older))
+    assert loaded == problem != other
+    assert hash(loaded) == hash(problem)
+    assert kp.select(loaded) == kp.select(problem)

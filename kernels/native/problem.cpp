@@ -23,6 +23,7 @@ std::vector<const char*> feature_names(std::string_view op) {
   struct Ones final : Fields {
     void read(const char*, Index* values, int count) const override { std::fill_n(values, count, 1); }
     std::string_view text(const char*) const override { return kDtypes[0].name; }
+    double real(const char*) const override { return 1; }
   };
   Features features;
   if (const auto problem = read_problem(op, Ones())) problem->describe(features, 1);

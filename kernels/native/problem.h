@@ -14,6 +14,7 @@ class Fields {
   // The `count` integers of a field, however they are nested. A flag is 0 or 1.
   virtual void read(const char* name, Index* values, int count) const = 0;
   virtual std::string_view text(const char* name) const = 0;
+  virtual double real(const char* name) const = 0;
 
   Index size(const char* name) const {
     Index value;

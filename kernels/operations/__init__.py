@@ -64,16 +64,26 @@ def problem_from_dict(description: Mapping[str, Any]) -> Problem:
     if not isinstance(description, (dict, Mapping)):
         _READER.reject("problem", description, "a problem is an object with an op and its fields")
     arguments = dict(description)
-    op = _READER.one_of("op", arguments.pop("op", None), OPERATIONS)
-    operation = _registered[op]
+    op = arguments.pop("op", None)
+    if type(op) is not str or op not in _registered:
+        op = _READER.one_of("op", op, OPERATIONS)
+    try:
+        problem: Problem = _registered[op].problem_class(**arguments)
+    except TypeError:
+        _check_names(_registered[op], arguments)
+        raise
+    return problem
+
+
+def _check_names(operation: Operation[Any], arguments: Mapping[str, Any]) -> None:
+    """Says which field is unknown or missing, once the constructor has refused the arguments."""
+    op, fields = operation.name, operation.fields
     for field, value in arguments.items():
-        if field not in operation.fields:
-            _READER.reject(field, value, f"the fields of {op} are {', '.join(operation.fields)}")
-    for field in operation.fields:
+        if field not in fields:
+            _READER.reject(field, value, f"the fields of {op} are {', '.join(fields)}")
+    for field in fields:
         if field not in arguments and field not in operation.defaults:
             raise ProblemError(f"cannot read a {op} problem: {field} is required", field)
-    problem: Problem = operation.problem_class(**arguments)
-    return problem
 
 
 def checked_problem(action: str, problem: object) -> Problem:

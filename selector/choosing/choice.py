@@ -1,11 +1,9 @@
 """The selector's answer."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
-
-from ... import _native
 
 Source = Literal["pinned", "measured", "model", "heuristic"]
 
@@ -18,6 +16,9 @@ class Alternative(NamedTuple):
 @dataclass(frozen=True)
 class Choice:
     """The kernel to run, where that answer came from, and how far to trust it."""
+
+    # The native selector makes a choice without its alternatives, which most callers never read.
+    # It leaves its ranking in `_ranking`, from which `__getattr__` finds them.
 
     kernel: str
     source: Source
@@ -40,10 +41,10 @@ class Choice:
     def to_dict(self, max_alternatives: int | None = None) -> dict[str, Any]:
         """The answer as the HTTP service gives it."""
         fields: dict[str, Any] = _BLANK | self.__dict__
-        fields.pop("_ranking", None)
-        fields["alternatives"] = [
-            {"kernel": kernel, "predicted_ms": ms} for kernel, ms in self._others(max_alternatives)
-        ]
+        if (ranking := fields.pop("_ranking", None)) is not None:
+            fields["alternatives"] = ranking.alternatives(self.kernel, max_alternatives)
+        else:
+            fields["alternatives"] = [o._asdict() for o in self.alternatives[:max_alternatives]]
         if self.excluded is None:
             del fields["excluded"]
         if self.sources is None:
@@ -61,12 +62,6 @@ class Choice:
         fields["alternatives"] = others
         return cls(**fields)
 
-    def _others(self, most: int | None) -> Sequence[tuple[str, float | None]]:
-        if "alternatives" in self.__dict__:
-            return self.alternatives[:most]
-        entries = self.__dict__["_ranking"].entries(None if most is None else most + 1, False)
-        return [(kernel, ms) for kernel, ms, _ in entries if kernel != self.kernel][:most]
-
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _FIELDS}
 
@@ -75,18 +70,10 @@ class Choice:
         def __getattr__(self, name: str) -> Any:
             if name != "alternatives":
                 raise AttributeError(f"a Choice has no attribute {name!r}")
-            self.__dict__[name] = found = tuple(map(Alternative._make, self._others(None)))
+            others = self._ranking.alternatives(self.kernel, None)
+            self.__dict__[name] = found = tuple(Alternative(**other) for other in others)
             return found
 
 
 _FIELDS = [field.name for field in dataclasses.fields(Choice)]
 _BLANK = {name: getattr(Choice, name, None) for name in _FIELDS}
-
-
-def best_of(ranking: _native.Ranking) -> Choice | None:
-    """The ranking's choice, if it has one. Most callers never look at the alternatives, so they
-    are found when they are first read."""
-    choice = object.__new__(Choice)
-    fields = choice.__dict__
-    fields["_ranking"] = ranking
-    return choice if ranking.choose(fields) else None

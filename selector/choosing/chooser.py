@@ -11,7 +11,7 @@ from ...kernels.errors import NoKernelError
 from ...kernels.operations import OPERATIONS
 from ...kernels.problems import Problem
 from ..store.records import Timing
-from .choice import Alternative, Choice, best_of
+from .choice import Alternative, Choice
 from .frozen import Frozen
 from .state import State, is_here, warn
 
@@ -66,9 +66,14 @@ class Chooser:
         self.cache = {}
 
     def choose(self, problem: Problem, request: Request | None) -> Choice:
-        ranking = self._ranking(problem, request)
-        if (choice := best_of(ranking)) is None:
-            raise self._nothing_for(problem, ranking)
+        facts = self._facts.get(problem) if self._facts else None
+        if self._frozen:
+            self._check_plan_file(self._frozen, problem, request)
+        if facts and not self.device.imported:
+            self._check_stored(problem, facts)
+        choice: Choice | None = self._by_op[problem.op].choose(problem, request, facts)
+        if choice is None:
+            raise self._nothing_for(problem, self._ranking(problem, request))
         return choice
 
     def explain(self, problem: Problem, request: Request | None) -> Choice:
@@ -83,17 +88,9 @@ class Chooser:
         )
 
     def _ranking(self, problem: Problem, request: Request | None) -> _native.Ranking:
-        facts = self._facts.get(problem) if self._facts else None
-        ranking = _native.Ranking(self._by_op[problem.op], problem, request, facts)
-        if self._frozen:
-            self._check_plan_file(self._frozen, problem, facts, ranking)
-        if facts and not self.device.imported:
-            self._check_stored(problem, facts)
-        return ranking
+        return self._by_op[problem.op].rank(problem, request, self._facts.get(problem))
 
-    def _check_plan_file(
-        self, frozen: Frozen, problem: Problem, facts: Facts | None, ranking: _native.Ranking
-    ) -> None:
+    def _check_plan_file(self, frozen: Frozen, problem: Problem, request: Request | None) -> None:
         """Warns of a frozen kernel that is passed over, unless the caller's limits ask for that."""
         if (name := frozen.kernels.get(problem)) is None:
             return
@@ -101,8 +98,8 @@ class Chooser:
         if not frozen.covers(self.device):
             if not self.device.imported and is_here(self.device):
                 reason = f"it was frozen for {frozen.device.name}"
-        elif ranking.exclusion(name):
-            reason = _native.Ranking(self._by_op[problem.op], problem, None, facts).exclusion(name)
+        elif self._ranking(problem, request).exclusion(name):
+            reason = self._ranking(problem, None).exclusion(name)
         if reason:
             self._warn_once(name, f"the plan file's {name} on {self.device.name}: {reason}")
 
@@ -157,4 +154,5 @@ def _native_chooser(state: State, op: str) -> _native.Chooser:
         [rule.kernel for rule in state.rules if rule.action == "deny" and rule.problem is None],
         ranker.native if ranker else None,
         model.device if model else device,
+        Choice,
     )

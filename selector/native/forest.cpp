@@ -6,7 +6,14 @@ namespace kp {
 namespace {
 
 constexpr int kMaxDepth = 16;
-constexpr std::uint32_t kLeaf = 0xffff0000;  // Above the key of infinity.
+constexpr std::uint32_t kAlwaysLeft = 0xffffffff;
+
+// One walk is a chain of dependent loads. This many in step hide one another's latency.
+constexpr int kAbreast = 8;
+
+// Filling trees out may multiply their nodes by this, which any of depth 8 or less stay within.
+// Without a limit, a small file of deep, thin trees could take all the memory.
+constexpr std::size_t kMaxGrowth = 16;
 
 // Leaves are added this many values at a time, and past their end.
 constexpr std::size_t kChunk = 8;
@@ -28,67 +35,100 @@ Row::Row(const float* values, std::size_t count) : count(count) {
   for (std::size_t i = 0; i < count; ++i) keys[i] = values[i] == values[i] ? key_of(values[i]) : 0;
 }
 
+struct Forest::Tree {
+  std::size_t root, first_leaf;
+  int depth;
+};
+
 Forest::Forest(const std::vector<std::int16_t>& splits, const std::vector<float>& thresholds,
                std::vector<std::int16_t> leaves, double unit, std::size_t inputs, std::size_t outputs)
     : leaves_(std::move(leaves)), unit_(unit), inputs_(inputs), outputs_(outputs) {
-  require(inputs > 0 && outputs > 0 && outputs <= kMaxOutputs, "a forest has no valid size");
-  std::size_t next_threshold = 0;
-  std::uint32_t next_leaf = 0;
-  while (nodes_.size() < splits.size()) {
-    Tree tree{std::uint32_t(nodes_.size()), next_leaf, -1};
-    for (std::size_t end = tree.root + 1; nodes_.size() < end;) {  // `end` nodes have a parent.
+  require(inputs > 0 && inputs <= Features::kMost && outputs > 0 && outputs <= kMaxOutputs, "a forest has no valid size");
+  std::vector<Tree> trees;
+  std::vector<std::uint32_t> payloads;  // For each node, its entry of last_left_ or of ends_.
+  std::size_t next_threshold = 0, next_leaf = 0, filled_out = 0;
+  while (payloads.size() < splits.size()) {
+    Tree tree{payloads.size(), next_leaf, -1};
+    for (std::size_t end = tree.root + 1; payloads.size() < end;) {  // `end` nodes have a parent.
       require(++tree.depth <= kMaxDepth && end <= splits.size(), "a tree is too deep, or cut");
-      for (const std::size_t level_end = end; nodes_.size() < level_end;) {
-        const std::size_t self = nodes_.size();
-        if (splits[self] < 0) {
+      for (const std::size_t level_end = end; payloads.size() < level_end;) {
+        const std::int16_t feature = splits[payloads.size()];
+        if (feature < 0) {
           require(next_leaf < leaves_.size(), "the leaves do not match the trees");
-          const std::uint16_t held = outputs == 1 ? leaves_[next_leaf] : next_leaf - tree.first_leaf;
-          nodes_.push_back({kLeaf | held, 0, 0}), ++next_leaf;
+          payloads.push_back(std::uint16_t(outputs == 1 ? leaves_[next_leaf] : next_leaf - tree.first_leaf)), ++next_leaf;
           continue;
         }
-        require(std::size_t(splits[self]) < inputs, "a tree reads an unknown feature");
+        require(std::size_t(feature) < inputs, "a tree reads an unknown feature");
         require(next_threshold < thresholds.size(), "a split has no threshold");
         const float threshold = thresholds[next_threshold++];
-        nodes_.push_back({std::isnan(threshold) ? kLeaf : key_of(threshold), std::uint16_t(splits[self]),
-                          std::uint16_t(end - self)});
+        payloads.push_back(std::isnan(threshold) ? kAlwaysLeft : key_of(threshold) - 1);
         end += 2;
       }
-      require(end - tree.root <= 0xffff, "a tree has too many nodes");
     }
-    trees_.push_back(tree);
+    trees.push_back(tree), filled_out += std::size_t(1) << tree.depth;
   }
   require(next_threshold == thresholds.size(), "a threshold has no split");
   require(next_leaf * outputs == leaves_.size(), "the leaves do not match the trees");
-  require(trees_.size() < 65536, "a forest has too many trees");  // Or sums could overflow.
+  require(trees.size() < 65536, "a forest has too many trees");  // Or sums could overflow.
+  require(filled_out <= kMaxGrowth * splits.size() + (1 << kMaxDepth), "a forest's trees are too deep for their size");
   leaves_.resize(outputs == 1 ? 0 : leaves_.size() + kChunk);
-  std::stable_sort(trees_.begin(), trees_.end(), [](Tree a, Tree b) { return a.depth > b.depth; });
+
+  std::stable_sort(trees.begin(), trees.end(), [](Tree a, Tree b) { return a.depth > b.depth; });
+  for (std::size_t next = 0; next < trees.size(); next += groups_.back().trees) {
+    const bool abreast = next + kAbreast <= trees.size() && trees[next + kAbreast - 1].depth == trees[next].depth;
+    add_group(&trees[next], abreast ? kAbreast : 1, splits, payloads);
+  }
 }
 
-// One walk is a chain of dependent loads. Several in step hide one another's latency.
+void Forest::add_group(const Tree* trees, int count, const std::vector<std::int16_t>& splits, const std::vector<std::uint32_t>& payloads) {
+  const Group& group = groups_.emplace_back(Group{count, trees->depth, features_.size(), ends_.size()});
+  const std::size_t bottom = std::size_t(count) << group.depth;
+  features_.resize(features_.size() + bottom), last_left_.resize(features_.size(), kAlwaysLeft);
+  ends_.resize(ends_.size() + bottom);
+  std::vector<std::size_t> places;  // In the heap, of the tree's nodes in the file's order.
+  for (int i = 0; i < count; ++i) {
+    first_leaves_.push_back(trees[i].first_leaf);
+    places.assign(1, count + i);
+    for (std::size_t next = 0; next < places.size(); ++next) {
+      std::size_t place = places[next];
+      const std::size_t node = trees[i].root + next;
+      if (splits[node] >= 0) {
+        features_[group.first_split + place] = splits[node], last_left_[group.first_split + place] = payloads[node];
+        places.insert(places.end(), {2 * place, 2 * place + 1});
+        continue;
+      }
+      while (place < bottom) place *= 2;  // The filling below a leaf always goes left.
+      ends_[group.first_end + place - bottom] = payloads[node];
+    }
+  }
+}
+
 template <class Reach>
 void Forest::walk(const Row& row, const Reach& reach) const {
-  const Tree *next = trees_.data(), *const end = next + trees_.size();
-  const auto abreast = [&](auto constant) {
-    constexpr int kCount = decltype(constant)::value;
-    for (; end - next >= kCount; next += kCount) {
-      const Node* at[kCount];
+  std::size_t tree = 0;
+  for (const Group& group : groups_) {
+    const std::uint8_t* features = &features_[group.first_split];
+    const std::uint32_t* last_left = &last_left_[group.first_split];
+    const auto in_step = [&](auto constant) {
+      constexpr std::size_t kCount = decltype(constant)::value;
+      std::size_t at[kCount];
 #pragma GCC unroll 16
-      for (int i = 0; i < kCount; ++i) at[i] = nodes_.data() + next[i].root;
-      for (int level = next->depth; level > 0; --level)
+      for (std::size_t i = 0; i < kCount; ++i) at[i] = kCount + i;
+      for (int level = group.depth; level > 0; --level)
 #pragma GCC unroll 16
-        for (int i = 0; i < kCount; ++i) at[i] += at[i]->to_left + std::size_t(row.keys[at[i]->feature] >= at[i]->threshold);
+        for (std::size_t i = 0; i < kCount; ++i) at[i] = at[i] + at[i] + (last_left[at[i]] < row.keys[features[at[i]]]);
+      const std::size_t to_end = group.first_end - (kCount << group.depth);
 #pragma GCC unroll 16
-      for (int i = 0; i < kCount; ++i) reach(next[i], std::uint16_t(at[i]->threshold));
-    }
-  };
-  abreast(std::integral_constant<int, 10>{});
-  abreast(std::integral_constant<int, 2>{});
-  abreast(std::integral_constant<int, 1>{});
+      for (std::size_t i = 0; i < kCount; ++i) reach(tree++, ends_[to_end + at[i]]);
+    };
+    if (group.trees == kAbreast) in_step(std::integral_constant<std::size_t, kAbreast>{});
+    else in_step(std::integral_constant<std::size_t, 1>{});
+  }
 }
 
 double Forest::predict(const Row& row) const {
   std::int32_t sum = 0;
-  walk(row, [&](const Tree&, std::uint16_t value) { sum += std::int16_t(value); });
+  walk(row, [&](std::size_t, std::uint16_t value) { sum += std::int16_t(value); });
   return unit_ * sum;
 }
 
@@ -97,8 +137,8 @@ void Forest::predict(const Row& row, double* outputs) const {
   const std::size_t chunks = ceil_div(outputs_, kChunk);
   Sums sums[kMaxOutputs / kChunk];
   std::memset(sums, 0, chunks * sizeof(Sums));
-  walk(row, [&](const Tree& tree, std::uint16_t leaf) {
-    const std::int16_t* next = &leaves_[(tree.first_leaf + leaf) * outputs_];
+  walk(row, [&](std::size_t tree, std::uint16_t leaf) {
+    const std::int16_t* next = &leaves_[(first_leaves_[tree] + leaf) * outputs_];
     for (std::size_t i = 0; i < chunks; ++i, next += kChunk) {
       Values values;
       std::memcpy(&values, next, sizeof values);

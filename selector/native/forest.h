@@ -39,23 +39,27 @@ class Forest {
   double predict(const Row& row) const;
 
  private:
-  // A leaf is its own left child, and no feature reaches its threshold, which has the top 16 bits
-  // set. The others hold its value or, if there are several, its number within the tree.
-  struct Node {
-    std::uint32_t threshold;
-    std::uint16_t feature, to_left;  // The right child follows the left.
+  // Trees of one depth that are walked in step. Each is filled out to a complete tree, and together
+  // they are numbered as in a heap: the roots of n trees are n to 2n - 1, and the children of node i
+  // are 2i and 2i + 1. So no node holds a link, and the upper levels share a few cache lines.
+  struct Group {
+    int trees, depth;
+    std::size_t first_split, first_end;  // Where its nodes start in the arrays below.
   };
-  struct Tree {
-    std::uint32_t root, first_leaf;
-    int depth;
-  };
+  struct Tree;
 
-  // Calls reach(tree, the low bits of its leaf) for each tree.
+  void add_group(const Tree* trees, int count, const std::vector<std::int16_t>& splits, const std::vector<std::uint32_t>& payloads);
+
+  // Calls reach(the tree's number, its entry of ends_) for each tree.
   template <class Reach>
   void walk(const Row& row, const Reach& reach) const;
 
-  std::vector<Node> nodes_;
-  std::vector<Tree> trees_;  // Deepest first.
+  std::vector<Group> groups_;
+  std::vector<std::uint8_t> features_;
+  std::vector<std::uint32_t> last_left_;  // The highest key that goes left.
+  // The bottom level. It holds a leaf's value or, if there are several, its number within its tree.
+  std::vector<std::uint16_t> ends_;
+  std::vector<std::size_t> first_leaves_;  // Of each tree, in the order of the walk.
   std::vector<std::int16_t> leaves_;
   double unit_;
   std::size_t inputs_, outputs_;

@@ -1,34 +1,11 @@
 #include "python.h"
 
-#include <unordered_map>
+#include <cstdint>
+
+#include "kernels/native/reader.h"
 
 namespace kp {
 namespace {
-
-class PythonFields final : public Fields {
- public:
-  explicit PythonFields(nb::handle problem) : problem_(problem) {}
-
-  void read(const char* name, Index* values, int count) const override {
-    if (flatten(field(problem_, name), values, values + count) != values + count)
-      throw std::invalid_argument(std::string("a problem's ") + name + " has too few integers");
-  }
-  // The problem keeps the text alive.
-  std::string_view text(const char* name) const override { return text_of(field(problem_, name)); }
-
- private:
-  static Index* flatten(nb::handle value, Index* next, Index* end) {
-    if (PyTuple_Check(value.ptr())) {
-      for (const nb::handle item : nb::borrow<nb::tuple>(value)) next = flatten(item, next, end);
-      return next;
-    }
-    if (next == end) throw std::invalid_argument("a problem's field has too many integers");
-    if ((*next = PyLong_AsSsize_t(value.ptr())) == -1 && PyErr_Occurred()) throw nb::python_error();
-    return next + 1;
-  }
-
-  nb::handle problem_;
-};
 
 // A problem of an operation that is written in Python alone.
 class PythonProblem final : public Problem {
@@ -93,11 +70,17 @@ std::optional<double> limit_of(nb::handle value) {
 
 }  // namespace
 
+// A small table, indexed by the literal's address, stands before Python's own table of names.
 nb::handle interned(const char* name) {
-  static std::unordered_map<const char*, PyObject*> known;
-  PyObject*& text = known[name];
-  if (!text && !(text = PyUnicode_InternFromString(name))) throw nb::python_error();
+  static std::pair<const char*, PyObject*> recent[1024];
+  auto& [known, text] = recent[std::uint64_t(std::uintptr_t(name)) * 0x9e3779b97f4a7c15 >> 54];
+  // A name that is displaced keeps its reference, as its handle may still be in use.
+  if (known != name) text = owned(PyUnicode_InternFromString(name)).release().ptr(), known = name;
   return text;
+}
+
+void set_field(nb::handle object, const char* name, nb::handle value) {
+  if (PyObject_GenericSetAttr(object.ptr(), interned(name).ptr(), value.ptr())) throw nb::python_error();
 }
 
 std::string_view text_of(nb::handle text) {
@@ -108,7 +91,8 @@ std::string_view text_of(nb::handle text) {
 }
 
 std::unique_ptr<Problem> problem_of(nb::handle problem) {
-  std::unique_ptr<Problem> read = read_problem(text_of(field(problem, "op")), PythonFields(problem));
+  const nb::bytes packed = nb::cast<nb::bytes>(field(problem, "_packed"));
+  std::unique_ptr<Problem> read = read_problem(text_of(field(problem, "op")), PackedFields({packed.c_str(), packed.size()}));
   if (!read) read = std::make_unique<PythonProblem>(problem);
   read->host = problem.ptr();
   return read;

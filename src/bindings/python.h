@@ -19,7 +19,15 @@ namespace nb = nanobind;
 // An interned string. `name` must be a literal, or last as long as one.
 nb::handle interned(const char* name);
 inline nb::object field(nb::handle object, const char* name) { return nb::getattr(object, interned(name)); }
+// Sets an attribute, even of a frozen dataclass.
+void set_field(nb::handle object, const char* name, nb::handle value);
 std::string_view text_of(nb::handle text);
+
+// Takes over the result of a function of Python's C interface, or throws its error.
+inline nb::object owned(PyObject* result) {
+  if (!result) throw nb::python_error();
+  return nb::steal(result);
+}
 
 // Each of these points back at its argument, which must outlive it.
 std::unique_ptr<Problem> problem_of(nb::handle problem);
@@ -42,6 +50,7 @@ class KernelHandle {
 };
 
 void bind_descriptions(nb::module_& module);
+void bind_fields(nb::module_& module);
 void bind_cpu(nb::module_& module);
 void bind_selector(nb::module_& module);
 

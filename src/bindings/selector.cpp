@@ -47,11 +47,12 @@ Facts facts_of(nb::handle facts) {
 // A Chooser, with the Python objects that it points into.
 class PythonChooser {
  public:
-  PythonChooser(nb::handle device, nb::handle kernels, nb::handle denied, nb::handle ranker, nb::handle home)
+  PythonChooser(nb::handle device, nb::handle kernels, nb::handle denied, nb::handle ranker, nb::handle home, nb::type_object choice_class)
       : kept_(nb::make_tuple(device, kernels, ranker, home)),
         chooser{{device_of(device), listed(kernels), texts_of(denied), ranker_of(ranker)}, ranker_of(ranker), device_of(home)},
         device_name(field(device, "name")),
-        lender_name(chooser.home.name == chooser.eligibility.device.name ? nb::none() : field(home, "name")) {}
+        lender_name(chooser.home.name == chooser.eligibility.device.name ? nb::none() : field(home, "name")),
+        choice_class(std::move(choice_class)) {}
   PythonChooser(const PythonChooser&) = delete;
 
  private:
@@ -69,30 +70,26 @@ class PythonChooser {
 
  public:
   const Chooser chooser;
-  const nb::object device_name, lender_name;
+  const nb::object device_name, lender_name, choice_class;
 };
 
 class PythonRanking {
  public:
-  PythonRanking(nb::handle_t<PythonChooser> chooser, nb::handle problem, nb::handle request, nb::handle facts)
-      : kept_{nb::borrow(chooser), nb::borrow(problem)},
-        chooser_(nb::cast<const PythonChooser&>(chooser)),
+  PythonRanking(nb::pointer_and_handle<PythonChooser> chooser, nb::handle problem, nb::handle request, nb::handle facts)
+      : kept_{nb::borrow(chooser.h), nb::borrow(problem)},
         problem_(problem_of(problem)),
-        ranking(chooser_.chooser, *problem_, request_of(request), facts_of(facts)) {}
+        ranking(chooser.p->chooser, *problem_, request_of(request), facts_of(facts)) {}
 
-  // Sets the fields of a Python Choice in `fields`, or returns false if every kernel is ruled out.
-  bool choose(nb::dict fields) const {
-    const std::optional<Choice> choice = ranking.choice();
-    if (!choice) return false;
-    fields[interned("kernel")] = *choice->kernel;
-    fields[interned("source")] = interned(kSourceNames[int(choice->source)]);
-    fields[interned("predicted_ms")] = choice->ms;
-    fields[interned("device")] = chooser_.device_name;
-    if (choice->source != Source::model) return true;
-    fields[interned("confidence")] = choice->confidence;
-    fields[interned("out_of_distribution")] = choice->out_of_distribution;
-    fields[interned("borrowed_from")] = chooser_.lender_name;
-    return true;
+  // The first `most` kernels other than `chosen`, each as `Choice.to_dict` gives it.
+  nb::list alternatives(std::string_view chosen, std::optional<std::size_t> most) const {
+    nb::list others;
+    for (const Entry& entry : ranking.entries(most ? *most + 1 : Ranking::kAll, false)) {
+      if (*entry.kernel == chosen || others.size() == most) continue;
+      nb::dict other;
+      other[interned("kernel")] = *entry.kernel, other[interned("predicted_ms")] = entry.ms;
+      others.append(other);
+    }
+    return others;
   }
 
   nb::list entries(std::optional<std::size_t> most, bool every) const {
@@ -104,12 +101,38 @@ class PythonRanking {
 
  private:
   nb::object kept_[2];
-  const PythonChooser& chooser_;
   std::unique_ptr<Problem> problem_;
 
  public:
   const Ranking ranking;
 };
+
+nb::object rank(nb::pointer_and_handle<PythonChooser> chooser, nb::handle problem, nb::handle request, nb::handle facts) {
+  static const nb::handle type = nb::type<PythonRanking>();
+  nb::object ranking = nb::inst_alloc(type);
+  new (nb::inst_ptr<PythonRanking>(ranking)) PythonRanking(chooser, problem, request, facts);
+  nb::inst_mark_ready(ranking);
+  return ranking;
+}
+
+// A Python Choice, which keeps its ranking for the alternatives, or None if every kernel is ruled out.
+nb::object choose(nb::pointer_and_handle<PythonChooser> chooser, nb::handle problem, nb::handle request, nb::handle facts) {
+  const nb::object ranking = rank(chooser, problem, request, facts);
+  const std::optional<Choice> best = nb::inst_ptr<PythonRanking>(ranking)->ranking.choice();
+  if (!best) return nb::none();
+  auto* type = reinterpret_cast<PyTypeObject*>(chooser.p->choice_class.ptr());
+  nb::object choice = owned(type->tp_new(type, nb::tuple().ptr(), nullptr));
+  set_field(choice, "_ranking", ranking);
+  set_field(choice, "kernel", nb::cast(*best->kernel));
+  set_field(choice, "source", interned(kSourceNames[int(best->source)]));
+  set_field(choice, "predicted_ms", nb::cast(best->ms));
+  set_field(choice, "device", chooser.p->device_name);
+  if (best->source != Source::model) return choice;
+  set_field(choice, "confidence", nb::cast(best->confidence));
+  set_field(choice, "out_of_distribution", nb::bool_(best->out_of_distribution));
+  set_field(choice, "borrowed_from", chooser.p->lender_name);
+  return choice;
+}
 
 }  // namespace
 
@@ -151,11 +174,13 @@ void bind_selector(nb::module_& module) {
       .def("confidence", &Ranker::confidence);
 
   nb::class_<PythonChooser>(module, "Chooser")
-      .def(nb::init<nb::handle, nb::handle, nb::handle, nb::handle, nb::handle>(), nb::arg(), nb::arg(), nb::arg(), optional, nb::arg());
+      .def(nb::init<nb::handle, nb::handle, nb::handle, nb::handle, nb::handle, nb::type_object>(), nb::arg(), nb::arg(),
+           nb::arg(), optional, nb::arg(), nb::arg())
+      .def("rank", rank, nb::arg(), optional, optional)
+      .def("choose", choose, nb::arg(), optional, optional);
 
   nb::class_<PythonRanking>(module, "Ranking")
-      .def(nb::init<nb::handle_t<PythonChooser>, nb::handle, nb::handle, nb::handle>(), nb::arg(), nb::arg(), optional, optional)
-      .def("choose", &PythonRanking::choose)
+      .def("alternatives", &PythonRanking::alternatives, nb::arg(), optional)
       .def("entries", &PythonRanking::entries, optional, nb::arg())
       .def("exclusion", [](const PythonRanking& self, const std::string& kernel) { return to_python(self.ranking.exclusion(kernel)); })
       .def("excluded", [](const PythonRanking& self) { return self.ranking.excluded(); });

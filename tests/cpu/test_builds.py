@@ -69,7 +69,8 @@ def fields_of(problem):
     yield len(fields)
     for name, value in fields.items():
         yield name.encode()
-        yield value.encode() if isinstance(value, str) else np.array(value, np.int64).tobytes()
+        kind = np.float64 if isinstance(value, float) else np.int64
+        yield value.encode() if isinstance(value, str) else np.array(value, kind).tobytes()
 
 
 def sent(array):

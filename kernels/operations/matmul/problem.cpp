@@ -1,8 +1,31 @@
 #include "kernels/operations/matmul/problem.h"
 
 #include "kernels/native/product_features.h"
+#include "kernels/native/reader.h"
 
 namespace kp {
+
+CheckedFields check_matmul(Reader& reader, const std::vector<Reader::Value>& given) {
+  enum { kM, kN, kK, kBatch, kTransA, kTransB, kDtype, kConstantB };
+  const auto size = [&](const char* name, int place) {
+    return CheckedField{name, CheckedField::kSize, {reader.size(name, given.at(place), 0)}};
+  };
+  const auto flag = [&](const char* name, int place) {
+    return CheckedField{name, CheckedField::kFlag, {reader.flag(name, given.at(place))}};
+  };
+  CheckedFields fields = {size("m", kM), size("n", kN), size("k", kK), size("batch", kBatch),
+                          flag("trans_a", kTransA), flag("trans_b", kTransB), flag("constant_b", kConstantB),
+                          {"dtype", CheckedField::kText, {}, reader.dtype("dtype", given.at(kDtype))}};
+  const Index m = fields[kM].numbers[0], n = fields[kN].numbers[0], k = fields[kK].numbers[0];
+  const auto check_elements = [&](int blamed, Index rows, Index columns) {
+    const Index shape[] = {fields[kBatch].numbers[0], rows, columns};
+    if (const std::string rule = elements_rule(shape, 3); !rule.empty())
+      reader.reject(fields[blamed].name, reader.shown(given[blamed]), rule);
+  };
+  check_elements(kM, m, std::max(n, k));
+  check_elements(kN, k, n);
+  return fields;
+}
 
 Matmul::Matmul(const Fields& fields) {
   op = "matmul";

@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from .... import _native
 from ... import dtypes
 from ...fields import Fields
-from ...problems import Operand, Problem, Shape, check_elements
+from ...problems import NativeProblem, Operand, Shape
 
 _MATMUL = Fields("plan matmul")
 
 
-@dataclass(frozen=True, init=False)
-class Matmul(Problem):
+@dataclass(frozen=True, init=False, eq=False)
+class Matmul(NativeProblem):
     """`batch` products of an (m, k) matrix by a (k, n) matrix.
 
     `trans_a` and `trans_b` are memory order, as `layout` is for a convolution: that operand is
@@ -41,14 +42,8 @@ class Matmul(Problem):
         *,
         constant_b: bool = False,
     ) -> None:
-        state = self.__dict__
-        for field, size in (("m", m), ("n", n), ("k", k), ("batch", batch)):
-            state[field] = _MATMUL.size(field, size, 0)
-        for field, on in (("trans_a", trans_a), ("trans_b", trans_b), ("constant_b", constant_b)):
-            state[field] = _MATMUL.flag(field, on)
-        state["dtype"] = _MATMUL.one_of("dtype", dtypes.spelled(dtype), dtypes.STORAGE)
-        check_elements(_MATMUL, "m", m, (self.batch, self.m, max(self.n, self.k)))
-        check_elements(_MATMUL, "n", n, (self.batch, self.k, self.n))
+        given = (m, n, k, batch, trans_a, trans_b, dtypes.spelled(dtype), constant_b)
+        _native.set_fields(self, _MATMUL, "matmul", given)
 
     @property
     def output(self) -> Shape:

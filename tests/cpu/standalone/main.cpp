@@ -40,7 +40,7 @@ struct Array {
   }
 };
 
-// Each field comes as its bytes: text, or integers.
+// Each field comes as its bytes: text, integers or a double.
 struct SentFields final : Fields {
   std::map<std::string, std::string> bytes;
 
@@ -54,6 +54,11 @@ struct SentFields final : Fields {
     bytes.at(name).copy(reinterpret_cast<char*>(values), count * sizeof(Index));
   }
   std::string_view text(const char* name) const override { return bytes.at(name); }
+  double real(const char* name) const override {
+    double value = 0;
+    bytes.at(name).copy(reinterpret_cast<char*>(&value), sizeof value);
+    return value;
+  }
 };
 
 // A host's own threads. They are fewer than a kernel may ask for, and take their parts backwards.
