@@ -121,8 +121,8 @@ class Client:
     def devices(self) -> list[Device]:
         """The devices that the service answers for, its own first."""
         listed = sorted(self._json("GET", "/v1/devices")["devices"], key=lambda d: not d["default"])
-        fields = Device.__dataclass_fields__
-        return [Device.from_dict({name: row[name] for name in fields}) for row in listed]
+        fields = Device.__dataclass_fields__.keys()
+        return [Device.from_dict({name: row[name] for name in fields & row}) for row in listed]
 
     def pull(self, device: Device | str | None = None) -> None:
         """Downloads a device's model, timings and rules, and from now on answers for it here."""
