@@ -33,7 +33,7 @@ def test_they_install_extras_that_exist_and_an_xgboost_without_cuda():
 
 
 def test_they_name_only_settings_that_exist():
-    known = {*map(variable, Settings.__dataclass_fields__), "KERNELPICK_HOME", "KERNELPICK_DB"}
+    known = {*map(variable, Settings.model_fields), "KERNELPICK_HOME", "KERNELPICK_DB"}
     assert set(re.findall(r"KERNELPICK_\w+", DOCKERFILE + json.dumps(SERVICES))) <= known
 
 
