@@ -17,6 +17,7 @@ from ..kernels.constraints import DEFAULT, Constraints
 from ..kernels.errors import KernelpickError, KernelpickWarning
 from ._shadows import Forward, NoShadowError, shadow_of
 from ._stand_ins import stand_in_for
+from ._weight_file import WeightFile
 from ._weights import UNCOUNTED_WRITES, WeightWatch
 
 
@@ -53,10 +54,14 @@ class Generate:
     """Called as the model's `generate` is."""
 
     def __init__(
-        self, model: nn.Module, limits: Constraints, own_forward: Callable[[], Forward | None]
+        self,
+        model: nn.Module,
+        limits: Constraints,
+        own_forward: Callable[[], Forward | None],
+        file: WeightFile | None,
     ) -> None:
         """`own_forward` gives the model's forward, if the user has put ours in its place."""
-        self._model, self._own_forward = model, own_forward
+        self._model, self._own_forward, self._file = model, own_forward, file
         self._limits = DEFAULT if limits == DEFAULT else limits  # The selector's quickest key.
         self.__wrapped__: Forward = _own_generate(model)
         self._known: dict[int, _Known] = {}
@@ -69,7 +74,10 @@ class Generate:
         except NoShadowError as error:
             self._warn("PyTorch runs this model's generate, because", error)
             generate = _own_generate(self._model)
-        return generate(*args, **kwargs)
+        result = generate(*args, **kwargs)
+        if self._file:
+            self._file.release_if_due()
+        return result
 
     def _shadow(self) -> nn.Module:
         model, methods = self._model, dict[str, Forward]()
@@ -91,6 +99,8 @@ class Generate:
         known = self._known.pop(id(module), None)
         if known is None or not known.holds_for(module):
             known = _Known(module, stand_in_for(module, self._limits, self._report))
+            if self._file:
+                self._file.expect_reads()
             if not known.watch.is_reliable:
                 self._warn(UNCOUNTED_WRITES)
         now[id(module)] = known

@@ -18,6 +18,7 @@ from ._generating import Generate
 from ._gradients import Inputs, copied, differentiable, is_observed, is_plain, state_of
 from ._tiny import elements, tiny_elements
 from ._tracing import Tracer
+from ._weight_file import WeightFile
 
 _NO_EXAMPLE: Any = object()
 
@@ -29,6 +30,7 @@ def optimize(
     max_workspace: int | None = None,
     max_error: float | None = None,
     exact: bool = False,
+    free_weights: bool = False,
 ) -> nn.Module:
     """A module that computes what `model` does, faster, and shares its parameters.
 
@@ -36,6 +38,9 @@ def optimize(
     is traced and its weights are transformed for them; other sizes need no example, and nor does
     the model's `generate`. The limits are `kernelpick.select`'s, and hold for each layer:
     `max_error=2e-3` lets float32 layers multiply in 16 bits.
+
+    `free_weights` moves the model's own weights from memory to a temporary file, from which they
+    are read back if they are needed.
     """
     if isinstance(model, Optimized):
         model = model.__wrapped__
@@ -50,7 +55,8 @@ def optimize(
             "Pass the torch.nn.Module that it was made from, or a torch.export program's module()"
         )
     example = None if example_inputs is _NO_EXAMPLE else as_inputs(example_inputs)
-    optimized = Optimized(model, example, Constraints(max_workspace, max_error, exact))
+    limits = Constraints(max_workspace, max_error, exact)
+    optimized = Optimized(model, example, limits, WeightFile(model) if free_weights else None)
     if example and not any(module.training for module in model.modules()):
         with inference(model):
             args, kwargs = copied(example)
@@ -61,6 +67,8 @@ def optimize(
                 optimized._tiny = tiny_elements(
                     model, optimized._original(), optimized._infer, example
                 )
+    if optimized._file:
+        optimized._file.release()
     return optimized
 
 
@@ -150,16 +158,23 @@ class Optimized(nn.Module):  # type: ignore[misc]
     _tiny: float = 0
     """Inputs of up to so many elements go to PyTorch."""
 
-    def __init__(self, model: nn.Module, example: Inputs | None, constraints: Constraints) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        example: Inputs | None,
+        constraints: Constraints,
+        file: WeightFile | None = None,
+    ) -> None:
         super().__init__()
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "training")
         self.__dict__.update({name: vars(model)[name] for name in shared}, __wrapped__=model)
         self._model_forward = _own_forward(model) or model.forward
         self._tracer = Tracer(model, self._model_forward, constraints)
-        self._example, self._constraints = example, constraints
+        self._example, self._constraints, self._file = example, constraints, file
         method = getattr(model, "generate", None)
         if callable(method) and not isinstance(method, nn.Module):
-            self.generate = Generate(model, constraints, functools.partial(_own_forward, model))
+            own = functools.partial(_own_forward, model)
+            self.generate = Generate(model, constraints, own, file)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["__wrapped__"], name)
@@ -189,7 +204,10 @@ class Optimized(nn.Module):  # type: ignore[misc]
         return model if _installed_in(model) is None else self._model_forward
 
     def _infer(self, args: Any, kwargs: Any) -> Any:
-        return self._tracer(self._original(), args, kwargs)
+        result = self._tracer(self._original(), args, kwargs)
+        if self._file:
+            self._file.release_if_due()
+        return result
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.__wrapped__
