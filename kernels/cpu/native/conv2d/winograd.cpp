@@ -8,7 +8,7 @@
 namespace kp::KP_ISA {
 namespace {
 
-constexpr Index kKC = 256;
+constexpr Index kKC = MeasuredRows::kMostDepth;
 
 // What the threads divide.
 enum class Split { tiles, channels, images };
@@ -21,7 +21,7 @@ struct Tuning {
 
 // A tile that magnifies errors more is rounded to int16 in shallower slices.
 PairedShape paired_shape(const Conv2d& p, const TileTransforms& tile) {
-  return {1, p.c, p.k, tile.weights, tile.amplification > 6 ? kKC / 2 : kKC};
+  return {1, p.c, p.k, tile.weights, tile.amplification > 6 ? kKC / 2 : kKC, true};
 }
 
 class Winograd final : public ConvAlgorithm<float> {
@@ -46,8 +46,9 @@ class Winograd final : public ConvAlgorithm<float> {
         product_step_(odd_pitch<float>(block_ * product_pitch_)),
         inputs_(layout_.add<float>(tiling_.transforms.products * input_step_)),
         products_(layout_.add<float>(tiling_.transforms.products * product_step_)),
-        tile_step_(odd_pitch<float>(g.c)),
-        tile_(layout_.add<float>(paired_ ? tile.products * tile_step_ : 0)),
+        tile_(layout_.add<float>(paired_ ? tile.products * MeasuredRows::kPitch : 0)),
+        squares_(layout_.add<Vec<float>>(paired_ ? tiling_.padded_positions() : 0)),
+        norms_(layout_.add<Pair>(paired_ ? block_ * tiling_.norm_pitch(*paired_) : 0)),
         fetches_(g.dilation_h * g.dilation_w == 1 && grid_.across == 1),
         order_(tiling_.transforms.products) {
     const auto& weight_of = tiling_.transforms.weight_of;
@@ -64,44 +65,37 @@ class Winograd final : public ConvAlgorithm<float> {
     const Index grain = split_ == Split::images ? tiling_.per_image() : 1;
     const RowCuts cuts{images * tiling_.per_image(), grain, block_, 1};
     balanced(grid_, cuts, filters_.count(), [&](int thread, Cell cell) {
-      float* inputs = inputs_.in(scratch + thread * layout_.bytes());
-      float* products = products_.in(scratch + thread * layout_.bytes());
+      std::byte* mine = scratch + thread * layout_.bytes();
+      float *inputs = inputs_.in(mine), *products = products_.in(mine);
       const auto& panel = filters_[cell.panel];
-      if (cell.fresh && paired_) transform_to_pairs(x, cell.rows, tile_.in(scratch + thread * layout_.bytes()), inputs);
+      if (cell.fresh && paired_)
+        tiling_.transform_to_pairs(x, cell.rows, *paired_, filters_.pairs(), {tile_.in(mine), squares_.in(mine)},
+                                   reinterpret_cast<Pair*>(inputs), input_step_, norms_.in(mine));
       else if (cell.fresh) tiling_.transform_input(x, cell.rows, inputs, input_pitch_, input_step_);
+      // Over all the panels, the next block's memory is fetched.
       Runs next;
       if (fetches_)
         tiling_.list_memory(x, output, {cell.rows.end, std::min(cuts.count, cell.rows.end + cell.rows.size())}, next);
-      multiply_positions(inputs + panel.group * g.group_c(), cell, products, next);
+      next.cut(filters_.count() * order_.size(), cell.panel * order_.size());
+      multiply_positions(inputs + panel.group * g.group_c(), norms_.in(mine), cell, products, next);
       tiling_.transform_output(products, cell.rows, product_pitch_, product_step_, panel.width,
                                output.at(0, panel.first));
     });
   }
 
  private:
-  // Each tile is rounded straight after its transform, while it is in L1.
-  void transform_to_pairs(const float* x, Range tiles, float* tile, float* inputs) const {
-    Pair* to = reinterpret_cast<Pair*>(inputs);
-    for (Index i = tiles.begin; i < tiles.end; ++i, to += input_pitch_) {
-      tiling_.transform_input(x, {i, i + 1}, tile, 0, tile_step_);
-      paired_->pack_rows(to, input_step_, {tile, tile_step_}, tiling_.transforms.products, filters_.pairs());
-    }
-  }
-
-  // Over all the panels, the `next` block's memory is fetched.
-  void multiply_positions(const float* inputs, Cell cell, float* products, const Runs& next) const {
+  void multiply_positions(const float* inputs, const Pair* norms, Cell cell, float* products, Runs& next) const {
     const auto& panel = filters_[cell.panel];
-    const Index positions = order_.size();
-    Index piece = cell.panel * positions;
     const Index channels = g.group_c();
     const Blocks slices({0, channels}, kKC);
     for (const int position : order_) {
       Output<float> output{products + position * product_step_, product_pitch_};
       output.cached = true;
-      Ahead wanted = fetches_ ? next.piece(piece++, filters_.count() * positions) : Ahead{};
+      Ahead wanted = next.take();
       if (paired_) {
         const StridedRows<Pair> rows{reinterpret_cast<const Pair*>(inputs) + position * input_step_, input_pitch_, wanted};
-        paired_->multiply(cell.rows.size(), rows, filters_.pairs(), cell.panel, tiling_.transforms.weight_of[position], output);
+        paired_->multiply(cell.rows.size(), rows, filters_.pairs(), cell.panel, tiling_.transforms.weight_of[position], output,
+                          {norms + position, tiling_.norm_pitch(*paired_), tiling_.padded_positions()});
         continue;
       }
       for (const Range slice : slices) {
@@ -126,8 +120,9 @@ class Winograd final : public ConvAlgorithm<float> {
   Index block_, input_pitch_, input_step_, product_pitch_, product_step_;
   Layout layout_;
   Slot<float> inputs_, products_;
-  Index tile_step_;
   Slot<float> tile_;
+  Slot<Vec<float>> squares_;
+  Slot<Pair> norms_;
   bool fetches_;
   std::vector<int> order_;  // Positions that share a weight follow each other, while it is in cache.
 };
@@ -159,7 +154,7 @@ class WinogradKernel final : public TiledKernel {
   double scratch(const Conv2d& p, const Machine& machine) const override {
     const double block = std::min(tuning_.block, round_up(tiles(p), kMR));
     const double row = rounds() ? paired_bytes(machine, paired_shape(p, tile)) / machine.itemsize : machine.padded(p.c);
-    const double one_tile = rounds() ? machine.block_bytes(p.c) : 0;
+    const double one_tile = rounds() ? machine.block_bytes(kKC + 4 * machine.lanes) : 0;
     return tile.products * (machine.block_bytes(block * row) + machine.block_bytes(block * panel_width(precision, machine)) + one_tile);
   }
   double cycles(const Conv2d& p, const Machine& machine) const override {

@@ -85,6 +85,22 @@ __attribute__((noinline)) float round_extreme_row(Pair* to, const RowSlice& from
   return float(norm);
 }
 
+// The norms of a vector's worth of rows, and what brings each to kRowNorm.
+struct RowNorms {
+  V norms, factors;  // The factor is 0 where float32 could not find the norm.
+
+  KP_INLINE explicit RowNorms(V* sums) {
+    const V squares = lane_sums<float>(sums);
+    norms = square_root(squares);
+    factors = (squares > kLeastSquares) & (squares < kMostSquares) ? kRowNorm / norms : V{};
+  }
+};
+
+// The norm of a row whose factor was 0, which is rounded again unless it is all zeros.
+float mend_row(Pair* to, const RowSlice& from, Index row, float norm) {
+  return norm == 0 && is_zero(from, row) ? 0 : round_extreme_row(to, from, row);
+}
+
 // At most a vector's worth of rows, whose norms are found together.
 void round_rows(Pair* to, Index pitch, const RowSlice& from, Range rows) {
   constexpr int kAbreast = 4;
@@ -112,14 +128,12 @@ void round_rows(Pair* to, Index pitch, const RowSlice& from, Range rows) {
     });
     KP_UNROLL for (int r = 0; r < kAbreast; ++r) sums[lane + r] = sum[r];
   });
-  const V squares = lane_sums<float>(sums), norms = square_root(squares);
-  const auto ordinary = (squares > kLeastSquares) & (squares < kMostSquares);
-  const V factors = ordinary ? kRowNorm / norms : V{};
+  const RowNorms found(sums);
 
   each_set([&](const Index (&which)[kAbreast], Index lane) KP_LAMBDA {
     V factor[kAbreast];
     Pair* row[kAbreast];
-    KP_UNROLL for (int r = 0; r < kAbreast; ++r) factor[r] = splat(factors[lane + r]), row[r] = to + which[r] * pitch;
+    KP_UNROLL for (int r = 0; r < kAbreast; ++r) factor[r] = splat(found.factors[lane + r]), row[r] = to + which[r] * pitch;
     from.each_segment(which, [&](const float* const* values, const float* equalisers, Index packed) KP_LAMBDA {
       each_run(count, [&](Index i, Index j, auto first, auto second) KP_LAMBDA {
         const V low = first.load(equalisers + i), high = second.load(equalisers + j);
@@ -130,9 +144,8 @@ void round_rows(Pair* to, Index pitch, const RowSlice& from, Range rows) {
   });
 
   for (Index row = rows.begin, lane = 0; row < rows.end; ++row, ++lane) {
-    float norm = norms[lane];
-    if (__builtin_expect(!ordinary[lane], 0) && !(norm == 0 && is_zero(from, row)))
-      norm = round_extreme_row(to + row * pitch, from, row);
+    float norm = found.norms[lane];
+    if (__builtin_expect(found.factors[lane] == 0, 0)) norm = mend_row(to + row * pitch, from, row, norm);
     to[row * pitch + from.slice.in_row + from.slice.pairs] = bit_cast<Pair>(norm);
   }
 }
@@ -211,15 +224,13 @@ Index slice_count(const PairedShape& shape) {
 }  // namespace
 
 PairedProduct::PairedProduct(Precision precision, PairedShape shape, unsigned capabilities)
-    : precision_(precision),
-      shape_(shape),
-      panel_width_(L * panel_vectors(precision, kVectorBytes, kRegisters, capabilities)),
-      panels_({0, shape.columns}, panel_width_, L) {
+    : precision_(precision), shape_(shape), panel_width_(L * panel_vectors(precision, kVectorBytes, kRegisters, capabilities)) {
+  for (const Range columns : Blocks({0, shape.columns}, panel_width_, L)) panels_.push_back(columns);
   for (const Slice& slice : slices_of(shape.segments, shape.length, shape.slice_depth, 2 * L)) {
     const Index pairs = slice.segments.size() * ceil_div(slice.part.size(), 2);
     slices_.push_back({slice, pairs, row_size_, panel_rows_});
     // A row's pairs are stored in whole vectors, the last of which may reach past them.
-    row_size_ += round_up(pairs, L) + L, panel_rows_ += pairs + 1;
+    row_size_ += round_up(pairs, L) + (shape.measured ? 0 : L), panel_rows_ += pairs + 1;
   }
   if (precision == Precision::bfloat16) multiply_ = multiplier<Bfloat16Dot, false>();
   else if (has_vnni(kVectorBytes, capabilities)) multiply_ = multiplier<VnniDot, true>();
@@ -316,7 +327,7 @@ void PairedProduct::pack_b(Pair* to, const float* panels, int threads) const {
     });
   const Index slices = slices_.size();
   parallel(threads, [&](int thread) {
-    const Range tasks = share({0, panels_.count() * shape_.matrices * slices}, threads, thread);
+    const Range tasks = share({0, Index(panels_.size()) * shape_.matrices * slices}, threads, thread);
     for (Index task = tasks.begin; task < tasks.end; ++task) {
       const Range columns = panels_[task / slices / shape_.matrices];
       const Index matrix = task / slices % shape_.matrices, pitch = round_up(columns.size(), L);
@@ -339,16 +350,49 @@ void PairedProduct::pack_rows(Pair* to, Index pitch, const FloatRows& rows, Inde
     }
 }
 
-void PairedProduct::multiply(Index count, StridedRows<Pair> rows, const Pair* b, Index panel, Index matrix,
-                             const Output<float>& output) const {
+void PairedProduct::pack_measured(Pair* to, Index pitch, Pair* norms, const MeasuredRows& rows, Index count, Index index) const {
+  const PackedSlice& slice = slices_[index];
+  const Index depth = slice.part.size();
+  // All the norms come first, so that their square roots and divisions overlap.
+  float* const factors = reinterpret_cast<float*>(rows.squares);
+  for (Index first = 0; first < count; first += L) {
+    for (Index row = count; row < first + L; ++row) rows.squares[row] = V{};
+    const RowNorms found(rows.squares + first);
+    store(norms + first, Pairs(found.norms)), store(factors + first, found.factors);
+  }
+  const float* values = rows.values;
+  Pair* packed = to + slice.in_row;
+  bool ordinary = true;
+  for (Index row = 0; row < count; ++row, values += rows.kPitch, packed += pitch) {
+    const V factor = splat(factors[row]);
+    ordinary &= bit_cast<Pair>(factors[row]) != 0;
+    each_run(depth, [&](Index i, Index j, auto first, auto second) KP_LAMBDA {
+      store(packed + (i >> 1), int16_pairs(first.load(values + i), second.load(values + j), factor));
+    });
+  }
+  if (ordinary) return;
+  float ones[rows.kMostDepth];
+  std::fill_n(ones, depth, 1);
+  const PackedSlice alone{{{0, 1}, {0, depth}}, slice.pairs, slice.in_row, 0};
+  const FloatRows equalised{rows.values, rows.kPitch};
+  for (Index row = 0; row < count; ++row)
+    if (factors[row] == 0)
+      norms[row] = bit_cast<Pair>(mend_row(to + row * pitch, {equalised, alone, ones, depth}, row, bit_cast<float>(norms[row])));
+}
+
+void PairedProduct::multiply(Index count, const StridedRows<Pair>& rows, const Pair* b, Index panel, Index matrix,
+                             const Output<float>& output, const Norms& norms) const {
   const Range columns = panels_[panel];
   const Index pitch = round_up(columns.size(), L);
   b += offset_of(columns, matrix);
   for (const PackedSlice& slice : slices_) {
     const Pair *a = rows.data + slice.in_row, *end = b + (slice.pairs + 1) * pitch;
-    const Scales scales{output.slice(&slice == &slices_.front(), &slice == &slices_.back()), a + slice.pairs, end - pitch, rows.step};
+    const Index index = &slice - slices_.data();
+    const Scales scales{output.slice(index == 0, &slice == &slices_.back()),
+                        shape_.measured ? norms.data + index * norms.slice_step : a + slice.pairs, end - pitch,
+                        shape_.measured ? norms.row_step : rows.step};
     // What follows in B is fetched meanwhile. A few rows take too few steps to do that in one run.
-    Ahead next{end, (end - b) * Index(sizeof(Pair))}, other = std::exchange(rows.ahead, {});
+    Ahead next{end, (end - b) * Index(sizeof(Pair))}, other = index ? Ahead{} : rows.ahead;
     if (!other.bytes) next.bytes /= 2, other = {end + (end - b) / 2, next.bytes};
     // Scratch has room for whole vectors, which are quicker to write.
     multiply_(count, {a, rows.step, other}, {b, slice.pairs, output.cached ? pitch : columns.size()}, scales, next);

@@ -47,6 +47,21 @@ struct FloatRows {
 struct PairedShape {
   Index segments, length, columns;
   Index matrices = 1, slice_depth = kPairedSlice;
+  bool measured = false;  // Rows come as MeasuredRows, and their norms are kept apart from them.
+};
+
+// One slice of rows of A, which whoever computed them has already equalised and squared.
+struct MeasuredRows {
+  static constexpr Index kMostDepth = 256, kPitch = kMostDepth + kLanes<float>;
+
+  float* values;        // kPitch apart.
+  Vec<float>* squares;  // A row's sum, lane by lane. There is room for a whole number of vectors of rows.
+};
+
+// Where the norm of each slice of each packed row is.
+struct Norms {
+  const Pair* data;
+  Index row_step, slice_step;
 };
 
 class PairedProduct {
@@ -62,8 +77,15 @@ class PairedProduct {
   void pack_b(Pair* to, const float* panels, int threads) const;
   void pack_rows(Pair* to, Index pitch, const FloatRows& rows, Index count, const Pair* b) const;
 
-  // `count` packed rows times one panel of one matrix.
-  void multiply(Index count, StridedRows<Pair> rows, const Pair* b, Index panel, Index matrix, const Output<float>& output) const;
+  // For a measured shape. The norms of the rows are written in whole vectors.
+  Index slices() const { return slices_.size(); }
+  Range channels_of(Index slice) const { return slices_[slice].part; }
+  static const float* equalisers(const Pair* b) { return reinterpret_cast<const float*>(b); }
+  void pack_measured(Pair* to, Index pitch, Pair* norms, const MeasuredRows& rows, Index count, Index slice) const;
+
+  // `count` packed rows times one panel of one matrix. Only a measured shape needs `norms`.
+  void multiply(Index count, const StridedRows<Pair>& rows, const Pair* b, Index panel, Index matrix, const Output<float>& output,
+                const Norms& norms = {}) const;
 
   // A packed slice is its pairs, and then its scale.
   struct PackedSlice : Slice {
@@ -81,7 +103,7 @@ class PairedProduct {
   Precision precision_;
   PairedShape shape_;
   Index panel_width_;
-  Blocks panels_;
+  std::vector<Range> panels_;
   std::vector<PackedSlice> slices_;
   Index row_size_ = 0, panel_rows_ = 0;
   Multiply multiply_;

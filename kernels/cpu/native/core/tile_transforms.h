@@ -41,6 +41,46 @@ struct Nested {
     });
   }
 
+  // Down each column and then along each row, in place, so that the squares stay in registers.
+  static void measured_input(const ConvSetup<float>& g, const float* image, Index top, Index left, const float* zeros,
+                             Range channels, const float* equalisers, const MeasuredRows& to) {
+    static_assert(W::kInputs <= W::kProducts);
+    constexpr Index kPitch = MeasuredRows::kPitch, kLine = W::kProducts * kPitch;
+    const Index count = channels.size(), down = g.dilation_h * g.w * g.c, across = g.dilation_w * g.c;
+    const bool whole_columns = top >= 0 && top + (H::kInputs - 1) * g.dilation_h < g.h;
+    float* const values = to.values;
+    V* const squares = to.squares;
+    equalisers += channels.begin;
+    Index at = (top * g.w + left) * g.c + channels.begin;
+    for (Index j = 0, w = left; j < W::kInputs; ++j, w += g.dilation_w, at += across) {
+      const float* pixel[H::kInputs];
+      if (whole_columns && inside(w, g.w)) {
+        KP_UNROLL for (int i = 0; i < H::kInputs; ++i) pixel[i] = image + at + i * down;
+      } else {
+        KP_UNROLL for (int i = 0; i < H::kInputs; ++i)
+          pixel[i] = inside(w, g.w) && inside(top + i * g.dilation_h, g.h) ? image + (at + i * down) : zeros;
+      }
+      float* const column = opaque(values + j * kPitch);
+      each_vector<float>(count, [&](Index c, auto part) KP_LAMBDA {
+        const V equaliser = part.load(equalisers + c);
+        V in[H::kInputs], out[H::kProducts];
+        KP_UNROLL for (int i = 0; i < H::kInputs; ++i) in[i] = in_register(part.load(pixel[i] + c) * equaliser);
+        H::input(in, out);
+        KP_UNROLL for (int i = 0; i < H::kProducts; ++i) store(column + i * kLine + c, out[i]);
+      });
+    }
+    for (int i = 0; i < H::kProducts; ++i) {
+      V sums[W::kProducts] = {};
+      for (float *row = opaque(values + i * kLine), *end = row + count; row < end; row += L) {
+        V in[W::kInputs], out[W::kProducts];
+        KP_UNROLL for (int j = 0; j < W::kInputs; ++j) in[j] = in_register(load(row + j * kPitch));
+        W::input(in, out);
+        KP_UNROLL for (int j = 0; j < W::kProducts; ++j) store(row + j * kPitch, out[j]), sums[j] += out[j] * out[j];
+      }
+      KP_UNROLL for (int j = 0; j < W::kProducts; ++j) squares[i * W::kProducts + j] = sums[j];
+    }
+  }
+
   static void filter(const float* taps, Index pitch, float* to, Index step) {
     for (Index k = 0; k < pitch; k += L) {
       V half[H::kWeights][W::kTaps];
@@ -106,7 +146,7 @@ struct Nested {
   static TileTransforms transforms() {
     TileTransforms all{{H::kOutputs, H::kTaps, H::kStride}, {W::kOutputs, W::kTaps, W::kStride},
                        H::kAmplification * W::kAmplification, H::kProducts * W::kProducts,
-                       H::kWeights * W::kWeights, {}, input, filter, output};
+                       H::kWeights * W::kWeights, {}, input, measured_input, filter, output};
     for (int i = 0; i < H::kProducts; ++i)
       for (int j = 0; j < W::kProducts; ++j) all.weight_of.push_back(H::weight_of(i) * W::kWeights + W::weight_of(j));
     return all;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/conv.h"
+#include "core/paired.h"
 
 namespace kp::KP_ISA {
 
@@ -34,6 +35,9 @@ struct TileTransforms {
   // Reads the channels of the pixels under a tile; writes whole vectors.
   void (*input)(const ConvSetup<float>& g, const float* image, Index top, Index left,
                 const float* zeros, float* to, Index step, Index vector_step);
+  // The same for some of the channels, each times its equaliser. A row is a position.
+  void (*measured_input)(const ConvSetup<float>& g, const float* image, Index top, Index left, const float* zeros,
+                         Range channels, const float* equalisers, const MeasuredRows& to);
   // Reads R*S rows of `pitch` weights.
   void (*filter)(const float* taps, Index pitch, float* to, Index step);
   // Writes rows x columns pixels of `width` channels, fewer if pooled. `corner` is the first.
@@ -44,24 +48,34 @@ struct TileTransforms {
 // Runs of memory, handed out in so many pieces.
 class Runs {
  public:
+  Runs() {}
+
   void add(const float* begin, Index count) {
     if (count_ == kMost || count <= 0) return;
     runs_[count_++] = {begin, count * Index(sizeof(float))};
   }
 
-  // Piece `index` of `pieces`.
-  Ahead piece(Index index, Index pieces) const {
-    const Index each = count_ ? std::max<Index>(1, pieces / count_) : 1;
-    if (index / each >= count_) return {};
-    const Ahead& run = runs_[index / each];
-    const Index size = ceil_div(run.bytes, each);
-    return {static_cast<const char*>(run.begin) + index % each * size, size};
+  // Call this after the last `add`, and then `take` once for each piece.
+  void cut(Index pieces, Index first) {
+    each_ = count_ ? std::max<Index>(1, pieces / count_) : 1;
+    run_ = first / each_, piece_ = first % each_;
+  }
+
+  Ahead take() {
+    if (run_ >= count_) return {};
+    const Ahead& run = runs_[run_];
+    if (!size_) size_ = ceil_div(run.bytes, each_);
+    const Ahead piece{static_cast<const char*>(run.begin) + piece_ * size_, size_};
+    if (++piece_ == each_) ++run_, piece_ = size_ = 0;
+    return piece;
   }
 
  private:
   static constexpr int kMost = 64;
-  Ahead runs_[kMost];
-  int count_ = 0;
+  union {
+    Ahead runs_[kMost];  // Left uninitialised.
+  };
+  Index count_ = 0, each_ = 1, run_ = 0, piece_ = 0, size_ = 0;
 };
 
 class Tiling {
@@ -81,13 +95,24 @@ class Tiling {
   // Vector v of tile i of `tiles` goes to to[product * step + i * pitch + v * vector_step].
   void transform_input(const float* x, Range tiles, float* to, Index pitch, Index step,
                        Index vector_step = kLanes<float>) const {
-    Pixel at(tiles.begin, rows_, columns_);
-    for (Index i = 0; i < tiles.size(); ++i, at.advance(1, rows_, columns_))
-      transforms.input(g, x + at.image * g.h * g.w * g.c,
-                       down_.first_output(at.row) * g.stride_h - g.pad_top,
-                       across_.first_output(at.column) * g.stride_w - g.pad_left, zeros_.data(),
-                       to + i * pitch, step, vector_step);
+    each_input(x, tiles, [&](Index i, const float* image, Index top, Index left) KP_LAMBDA {
+      transforms.input(g, image, top, left, zeros_.data(), to + i * pitch, step, vector_step);
+    });
   }
+
+  // The same into pairs, with tile i's norms from norms[i * norm_pitch(paired)] on. Each slice of a
+  // tile is rounded straight after its transform, while it is in L1.
+  void transform_to_pairs(const float* x, Range tiles, const PairedProduct& paired, const Pair* filters, const MeasuredRows& room,
+                          Pair* to, Index step, Pair* norms) const {
+    each_input(x, tiles, [&](Index i, const float* image, Index top, Index left) KP_LAMBDA {
+      for (Index slice = 0; slice < paired.slices(); ++slice, norms += padded_positions()) {
+        transforms.measured_input(g, image, top, left, zeros_.data(), paired.channels_of(slice), paired.equalisers(filters), room);
+        paired.pack_measured(to + i * paired.row_size(), step, norms, room, transforms.products, slice);
+      }
+    });
+  }
+  Index padded_positions() const { return round_up(transforms.products, kLanes<float>); }
+  Index norm_pitch(const PairedProduct& paired) const { return paired.slices() * padded_positions(); }
 
   // The inverse, for `width` channels. `result` starts at the first of them.
   void transform_output(const float* from, Range tiles, Index pitch, Index step, Index width,
@@ -128,6 +153,15 @@ class Tiling {
   const TileTransforms transforms;
 
  private:
+  // Calls body(index, image, top, left) for each tile.
+  template <class Body>
+  KP_INLINE void each_input(const float* x, Range tiles, const Body& body) const {
+    Pixel at(tiles.begin, rows_, columns_);
+    for (Index i = 0; i < tiles.size(); ++i, at.advance(1, rows_, columns_))
+      body(i, x + at.image * g.h * g.w * g.c, down_.first_output(at.row) * g.stride_h - g.pad_top,
+           across_.first_output(at.column) * g.stride_w - g.pad_left);
+  }
+
   ConvSetup<float> g;
   Index window_;
   TileAxis down_, across_;
