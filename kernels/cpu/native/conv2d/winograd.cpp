@@ -72,11 +72,12 @@ class Winograd final : public ConvAlgorithm<float> {
         tiling_.transform_to_pairs(x, cell.rows, *paired_, filters_.pairs(), {tile_.in(mine), squares_.in(mine)},
                                    reinterpret_cast<Pair*>(inputs), input_step_, norms_.in(mine));
       else if (cell.fresh) tiling_.transform_input(x, cell.rows, inputs, input_pitch_, input_step_);
-      // Over all the panels, the next block's memory is fetched.
+      // Memory is fetched as late as it can be, or the weights would drive it out of L2 again.
       Runs next;
-      if (fetches_)
-        tiling_.list_memory(x, output, {cell.rows.end, std::min(cuts.count, cell.rows.end + cell.rows.size())}, next);
-      next.cut(filters_.count() * order_.size(), cell.panel * order_.size());
+      if (fetches_ && cell.panel + 1 == filters_.count())
+        tiling_.list_input(x, {cell.rows.end, std::min(cuts.count, cell.rows.end + cell.rows.size())}, next);
+      if (fetches_ && filters_.count() == 1) tiling_.list_result(y, cell.rows, next);
+      next.cut(order_.size());
       multiply_positions(inputs + panel.group * g.group_c(), norms_.in(mine), cell, products, next);
       tiling_.transform_output(products, cell.rows, product_pitch_, product_step_, panel.width,
                                output.at(0, panel.first));

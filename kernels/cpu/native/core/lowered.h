@@ -61,7 +61,8 @@ class Lowered final : public ConvAlgorithm<T> {
         if (paired_) {
           if (cell.fresh)
             paired_->pack_rows(pairs_.in(mine), pair_pitch_, {nullptr, block_, table_.in(mine)}, cell.rows.size(), filters_.pairs());
-          return paired_->multiply(cell.rows.size(), {pairs_.in(mine), pair_pitch_}, filters_.pairs(), cell.panel, 0, corner);
+          const Ahead next = cell.panel + 1 == filters_.count() ? input_after(x, images, cell.rows) : Ahead{};
+          return paired_->multiply(cell.rows.size(), {pairs_.in(mine), pair_pitch_, next}, filters_.pairs(), cell.panel, 0, corner);
         }
       if constexpr (kChannelsLast) return multiply_panel(table_.in(mine), cell.rows, panel, corner);
       // The block is summed channels-last in scratch, and turned on its way out.
@@ -86,6 +87,13 @@ class Lowered final : public ConvAlgorithm<T> {
   }
 
  private:
+  // Rounding a block would wait for its input, so the product before it fetches that.
+  Ahead input_after(const T* x, Index images, Range pixels) const {
+    if (setup_.h != setup_.out_h || setup_.w != setup_.out_w) return {};
+    const Index count = std::min(pixels.size(), images * setup_.pixels() - pixels.end);
+    return {x + pixels.end * setup_.c, count * setup_.c * Index(sizeof(T))};
+  }
+
   void multiply_panel(const T* const* table, Range pixels, const typename Filters<T>::Columns& panel,
                       const Output<T>& corner) const {
     for (const Slice& slice : slices_) {

@@ -22,6 +22,11 @@ constexpr int rows_for(int vectors) { return vectors == 1 ? 8 : std::min(kMR, kM
 struct Ahead {
   const void* begin = nullptr;
   Index bytes = 0;
+
+  Ahead part(Index index, Index parts) const {
+    const Index size = ceil_div(bytes, parts);
+    return {static_cast<const char*>(begin) + index * size, size};
+  }
 };
 
 // The instruction of a step. core/dots.h has those for 16-bit numbers.

@@ -392,7 +392,8 @@ void PairedProduct::multiply(Index count, const StridedRows<Pair>& rows, const P
                         shape_.measured ? norms.data + index * norms.slice_step : a + slice.pairs, end - pitch,
                         shape_.measured ? norms.row_step : rows.step};
     // What follows in B is fetched meanwhile. A few rows take too few steps to do that in one run.
-    Ahead next{end, (end - b) * Index(sizeof(Pair))}, other = index ? Ahead{} : rows.ahead;
+    Ahead next{end, (end - b) * Index(sizeof(Pair))}, other = rows.ahead;
+    if (other.bytes && slices_.size() > 1) other = other.part(index, slices_.size());
     if (!other.bytes) next.bytes /= 2, other = {end + (end - b) / 2, next.bytes};
     // Scratch has room for whole vectors, which are quicker to write.
     multiply_(count, {a, rows.step, other}, {b, slice.pairs, output.cached ? pitch : columns.size()}, scales, next);

@@ -69,7 +69,10 @@ class Prepacked {
         if (paired_) {
           const Pair* b = reinterpret_cast<const Pair*>(packed + i * packed_step);
           if (cell.fresh) paired_->pack_rows(pairs_.in(mine), pair_pitch_, {block.data, block.step}, rows.size(), b);
-          return paired_->multiply(rows.size(), {pairs_.in(mine), pair_pitch_}, b, cell.panel, 0, corner);
+          // Rounding the next block would wait for its rows, so they are fetched meanwhile.
+          const bool fetches = cell.panel + 1 == panels_.count() && !a.transposed && block.step == g.k;
+          const Ahead next{block.data + rows.size() * g.k, fetches * std::min(rows.size(), g.m - rows.end) * g.k * Index(sizeof(T))};
+          return paired_->multiply(rows.size(), {pairs_.in(mine), pair_pitch_, next}, b, cell.panel, 0, corner);
         }
       const T* b = packed + i * packed_step + columns.begin * g.k;
       for (const Range depth : slices) {

@@ -105,6 +105,7 @@ struct Nested {
     const Index across = g.dilation_w * g.k, down = g.dilation_h * (g.out_w >> pooled) * g.k;
     const float *const biases = corner.bias, *const residual = corner.residual;
     float* const y = corner.c;
+    const Index next = (W::kOutputs >> pooled) * across;  // To the next tile, whose lines are fetched meanwhile.
     for (Index k = 0; k < width; k += L) {
       const Part<float> part(width - k);
       V half[H::kOutputs][W::kProducts];
@@ -123,8 +124,9 @@ struct Nested {
         Index at = i * down + k;
         KP_UNROLL for (int j = 0; j < W::kOutputs; ++j, at = opaque(at + across)) {
           if (j >= columns) break;
-          const V value = out[j] + bias;
-          part.store(y + at, clamp(residual ? value + part.load(residual + at) : value));
+          V value = out[j] + bias;
+          if (residual) value += part.load(residual + at), prefetch_to_l1(residual + at + next);
+          part.store(y + at, clamp(value)), prefetch_to_l1(y + at + next);
         }
       }
       if constexpr (H::kOutputs % 2 == 0 && W::kOutputs % 2 == 0)
@@ -135,7 +137,8 @@ struct Nested {
           KP_UNROLL for (int j = 0; j < W::kOutputs; j += 2) {
             if (j >= columns) break;
             const V most = pool_max(pool_max(upper[j], lower[j]), pool_max(upper[j + 1], lower[j + 1]));
-            part.store(y + i / 2 * down + j / 2 * across + k, clamp(most + bias));
+            float* const to = y + i / 2 * down + j / 2 * across + k;
+            part.store(to, clamp(most + bias)), prefetch_to_l1(to + next);
           }
         }
     }

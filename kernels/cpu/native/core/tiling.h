@@ -56,10 +56,7 @@ class Runs {
   }
 
   // Call this after the last `add`, and then `take` once for each piece.
-  void cut(Index pieces, Index first) {
-    each_ = count_ ? std::max<Index>(1, pieces / count_) : 1;
-    run_ = first / each_, piece_ = first % each_;
-  }
+  void cut(Index pieces) { each_ = count_ ? std::max<Index>(1, pieces / count_) : 1; }
 
   Ahead take() {
     if (run_ >= count_) return {};
@@ -129,30 +126,43 @@ class Tiling {
     }
   }
 
-  // The input and the result under some tiles of an undilated convolution.
-  void list_memory(const float* x, const Output<float>& result, Range tiles, Runs& runs) const {
+  // The input under some tiles of an undilated convolution.
+  void list_input(const float* x, Range tiles, Runs& runs) const {
+    each_row_of_tiles(tiles, [&](Index image, Range rows, Range columns) KP_LAMBDA {
+      const Index first = std::max<Index>(0, columns.begin * g.stride_w - g.pad_left);
+      const Index last = std::min(g.w, (columns.end - 1) * g.stride_w + g.s - g.pad_left);
+      // The rows that the tiles above have read are passed over.
+      const Index skipped = rows.begin ? std::max<Index>(0, g.r - g.stride_h) : 0;
+      for (Index h = std::max<Index>(0, rows.begin * g.stride_h - g.pad_top + skipped);
+           h < std::min(g.h, (rows.end - 1) * g.stride_h + g.r - g.pad_top); ++h)
+        runs.add(x + ((image * g.h + h) * g.w + first) * g.c, (last - first) * g.c);
+    });
+  }
+
+  // The same for their result.
+  void list_result(const float* y, Range tiles, Runs& runs) const {
     const int shift = g.max_pool;
     const Index height = g.out_h >> shift, width = g.out_w >> shift;
-    Pixel at(tiles.begin, rows_, columns_);
-    for (Index done = 0, count; done < tiles.size(); done += count, at.advance(count, rows_, columns_)) {
-      count = std::min(tiles.size() - done, columns_ - at.column);
-      const Index top = down_.first_output(at.row), left = across_.first_output(at.column);
-      const Index bottom = top + down_.valid(top), right = std::min(across_.size, left + count * across_.outputs);
-      const Index first = std::max<Index>(0, left * g.stride_w - g.pad_left);
-      const Index last = std::min(g.w, (right - 1) * g.stride_w + g.s - g.pad_left);
-      // The rows that the tiles above have read are passed over.
-      const Index skipped = at.row ? std::max<Index>(0, g.r - g.stride_h) : 0;
-      for (Index h = std::max<Index>(0, top * g.stride_h - g.pad_top + skipped);
-           h < std::min(g.h, (bottom - 1) * g.stride_h + g.r - g.pad_top); ++h)
-        runs.add(x + ((at.image * g.h + h) * g.w + first) * g.c, (last - first) * g.c);
-      for (Index h = top >> shift; h < bottom >> shift; ++h)
-        runs.add(result.c + ((at.image * height + h) * width + (left >> shift)) * g.k, ((right - left) >> shift) * g.k);
-    }
+    each_row_of_tiles(tiles, [&](Index image, Range rows, Range columns) KP_LAMBDA {
+      for (Index h = rows.begin >> shift; h < rows.end >> shift; ++h)
+        runs.add(y + ((image * height + h) * width + (columns.begin >> shift)) * g.k, (columns.size() >> shift) * g.k);
+    });
   }
 
   const TileTransforms transforms;
 
  private:
+  // Calls body(image, rows, columns) with the outputs of the tiles that lie side by side.
+  template <class Body>
+  KP_INLINE void each_row_of_tiles(Range tiles, const Body& body) const {
+    Pixel at(tiles.begin, rows_, columns_);
+    for (Index done = 0, count; done < tiles.size(); done += count, at.advance(count, rows_, columns_)) {
+      count = std::min(tiles.size() - done, columns_ - at.column);
+      const Index top = down_.first_output(at.row), left = across_.first_output(at.column);
+      body(at.image, Range{top, top + down_.valid(top)}, Range{left, std::min(across_.size, left + count * across_.outputs)});
+    }
+  }
+
   // Calls body(index, image, top, left) for each tile.
   template <class Body>
   KP_INLINE void each_input(const float* x, Range tiles, const Body& body) const {
