@@ -395,6 +395,8 @@ void PairedProduct::multiply(Index count, const StridedRows<Pair>& rows, const P
     Ahead next{end, (end - b) * Index(sizeof(Pair))}, other = rows.ahead;
     if (other.bytes && slices_.size() > 1) other = other.part(index, slices_.size());
     if (!other.bytes) next.bytes /= 2, other = {end + (end - b) / 2, next.bytes};
+    // One tile of the widest vectors would fetch only half of it, which upsets the processor's own prefetcher.
+    if (kVectorBytes == 64 && count <= kMR) next = other = {};
     // Scratch has room for whole vectors, which are quicker to write.
     multiply_(count, {a, rows.step, other}, {b, slice.pairs, output.cached ? pitch : columns.size()}, scales, next);
     b = end;
@@ -449,6 +451,7 @@ double paired_cycles(Precision precision, const Machine& machine, double rows, c
 
 double pairing_cycles(Precision precision, const Machine& machine, const PairedShape& shape) {
   const double vectors = shape.segments * (machine.vectors(shape.length) + 1.0);
+  if (shape.measured) return 1.5 * vectors + 4 * slice_count(shape);
   return precision == Precision::int16 ? 3 * vectors + 20 * slice_count(shape) : vectors;
 }
 
