@@ -154,6 +154,9 @@ class Cublas(MatmulKernel):
     def workspace(self, problem: Matmul, device: Device) -> int:
         return workspace_bytes(device)
 
+    def arithmetic(self, problem: Matmul) -> str:
+        return vendor_math(problem.dtype, self._tf32).arithmetic(problem.dtype)
+
     def error(self, problem: Matmul) -> float:
         return vendor_error(problem.dtype, problem.k, self._tf32)
 

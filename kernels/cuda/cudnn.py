@@ -73,6 +73,9 @@ class Cudnn(ConvKernel):
         """torch takes no limit, so any max_workspace below the GPU's memory rules cuDNN out."""
         return device.limits["memory_bytes"]
 
+    def arithmetic(self, problem: Conv2d) -> str:
+        return vendor_math(problem.dtype, self._tf32).arithmetic(problem.dtype)
+
     def error(self, problem: Conv2d) -> float:
         direct = vendor_error(problem.dtype, problem.depth, self._tf32)
         if problem.dtype == "float64":

@@ -27,6 +27,9 @@ class Gemm(MatmulKernel):
         parts = self._parts(problem, device)
         return tiling.parts_bytes(parts, Extent.of(problem).outputs, problem.dtype)
 
+    def arithmetic(self, problem: Matmul) -> str:
+        return self._tiling.math.arithmetic(problem.dtype)
+
     def error(self, problem: Matmul) -> float:
         return self._tiling.error(problem.dtype, problem.k, self._split)
 

@@ -62,6 +62,9 @@ class Im2col(ConvKernel):
     def scratch(self, problem: Conv2d, device: Device) -> int:
         return pass_images(problem) * self._image_bytes(problem) + cublas.workspace_bytes(device)
 
+    def arithmetic(self, problem: Conv2d) -> str:
+        return vendor_math(problem.dtype, self._tf32).arithmetic(problem.dtype)
+
     def error(self, problem: Conv2d) -> float:
         return cublas.vendor_error(problem.dtype, problem.depth, self._tf32)
 

@@ -61,6 +61,9 @@ class Im2win(ConvKernel):
             return "windows must overlap along a row, with no dilation there"
         return self._tiling.declines(self._extent(problem), device, (True, True))
 
+    def arithmetic(self, problem: Conv2d) -> str:
+        return self._tiling.math.arithmetic(problem.dtype)
+
     def error(self, problem: Conv2d) -> float:
         return self._tiling.error(problem.dtype, self._extent(problem).depth)
 

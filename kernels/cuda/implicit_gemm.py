@@ -78,6 +78,9 @@ class ImplicitGemm(ConvKernel):
         outputs = math.prod(problem.unpooled)
         return tiling.parts_bytes(self._parts(problem, device), outputs, problem.dtype)
 
+    def arithmetic(self, problem: Conv2d) -> str:
+        return self._tiling.math.arithmetic(problem.dtype)
+
     def error(self, problem: Conv2d) -> float:
         return self._tiling.error(problem.dtype, self._extent(problem).depth, self._split)
 

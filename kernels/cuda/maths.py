@@ -33,6 +33,10 @@ class Math:
     def unit(self, dtype: str) -> str:
         return self.tensor_unit or accumulator(dtype)
 
+    def arithmetic(self, dtype: str) -> str:
+        """As `Kernel.arithmetic` names it. Only tensor cores multiply half types unwidened."""
+        return {"simt": accumulator(dtype), "mma": dtype}.get(self.name, self.name)
+
     def declines(self, dtype: str, device: Device) -> str | None:
         if dtype not in self.dtypes:
             return f"it takes {' and '.join(self.dtypes)}, not {dtype}"

@@ -68,6 +68,9 @@ class SplitPrecision(MatmulKernel):
     def workspace(self, problem: Matmul, device: Device) -> int:
         return _split_bytes(problem) + cublas.workspace_bytes(device)
 
+    def arithmetic(self, problem: Matmul) -> str:
+        return TF32X3.arithmetic(problem.dtype)
+
     def error(self, problem: Matmul) -> float:
         part, parts = min(problem.k, PART_DEPTH), ceil_div(problem.k, PART_DEPTH)
         in_tails = 2 * TF32_ROUNDOFF * truncation("tf32", problem.k)

@@ -151,6 +151,9 @@ class Fused(Winograd):
         parts = self._parts(problem, device)
         return tiling.parts_bytes(parts, math.prod(problem.unpooled), problem.dtype)
 
+    def arithmetic(self, problem: Conv2d) -> str:
+        return self._math.arithmetic(problem.dtype)
+
     def error(self, problem: Conv2d) -> float:
         return self._error(problem, self._math)
 
@@ -269,6 +272,9 @@ class Staged(Winograd):
     def scratch(self, problem: Conv2d, device: Device) -> int:
         library = 0 if self._tiling else cublas.workspace_bytes(device)
         return self._bytes(problem, self._pass_images(problem)) + library
+
+    def arithmetic(self, problem: Conv2d) -> str:
+        return self._math(problem.dtype).arithmetic(problem.dtype)
 
     def error(self, problem: Conv2d) -> float:
         return self._error(problem, self._math(problem.dtype))

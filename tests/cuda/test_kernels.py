@@ -33,3 +33,13 @@ def test_the_cases_reach_every_dtype_that_a_kernel_takes(name):
     taken = {form.dtype for problem in problems for form in zoo.forms(kernel, problem, HOPPER)}
     assert len(problems) >= 3
     assert {problem.dtype for problem in problems} == taken
+
+
+@pytest.mark.parametrize("name", zoo.KERNELS)
+def test_a_kernel_reports_the_arithmetic_in_its_name(name):
+    kernel, parts = zoo.KERNELS[name], set(name.split("."))
+    tensor_cores = parts & {"mma", "cublas", "cudnn"}
+    for _, problem, _ in zoo.enrolled(kernel, HOPPER):
+        widened = "float64" if problem.dtype == "float64" else "float32"
+        (expected,) = parts & {"tf32", "tf32x3"} or {problem.dtype if tensor_cores else widened}
+        assert kernel.arithmetic(problem) == expected
