@@ -14,8 +14,10 @@ namespace kp {
 constexpr double kLeastScore = 0.01;
 
 // What confidence is a logistic function of: the score, its lead, and the first part of that lead.
+// Under a wide error budget scores exceed 1, and the lead is then a share of the score.
 inline std::array<double, 3> confidence_terms(double score, double runner_up) {
-  return {std::min(score, 1.0), score - runner_up, std::min(score - runner_up, 0.15)};
+  const double lead = (score - runner_up) / std::max(score, 1.0);
+  return {std::min(score, 1.0), lead, std::min(lead, 0.15)};
 }
 
 class Ranker {

@@ -1,5 +1,6 @@
 #include "selector/native/ranking.h"
 
+#include <cmath>
 #include <tuple>
 #include <utility>
 
@@ -44,8 +45,9 @@ void Ranking::score_candidates(const std::vector<double>& scores) {
   for (const Candidate& candidate : eligibility_.candidates()) {
     const Candidate* learnt = candidate.column < 0 ? candidate.counterpart : &candidate;
     if (!learnt || learnt->column < 0 || scores[learnt->column] <= least) continue;
-    if (learnt == &candidate) scored_.push_back({&candidate, scores[learnt->column], learnt});
-    else if (allows(candidate)) scored_.push_back({&candidate, scores[learnt->column] * speedup(candidate), learnt});
+    // An arithmetic that the caller has not asked for is no rival, and has no say in the confidence.
+    if (candidate.counterpart && !allows(candidate)) continue;
+    scored_.push_back({&candidate, scores[learnt->column] * (learnt == &candidate ? 1 : speedup(candidate)), learnt});
   }
 }
 
@@ -85,30 +87,54 @@ std::vector<Entry> Ranking::measured() const {
     const double extra = request_.one_shot && timing.prepare_ms ? *timing.prepare_ms : preparing_ms(eligibility_.find(timing.kernel));
     entries.push_back({&timing.kernel, *timing.time_ms + extra, Source::measured});
   }
-  for (const Candidate& candidate : eligibility_.candidates()) {
-    const Timing* known = candidate.counterpart ? facts_.timing(candidate.counterpart->name) : nullptr;
-    if (known && known->time_ms && !facts_.timing(candidate.name) && allows(candidate))
-      entries.push_back({&candidate.name, *known->time_ms / speedup(candidate) + preparing_ms(&candidate), Source::heuristic});
-  }
+  add_inferred(entries);
   std::sort(entries.begin(), entries.end(),
             [](const Entry& a, const Entry& b) { return std::tie(*a.ms, *a.kernel) < std::tie(*b.ms, *b.kernel); });
   return entries;
 }
 
+// To the measured entries, adds the kernels in a narrower arithmetic that have no timing.
+void Ranking::add_inferred(std::vector<Entry>& entries) const {
+  double fastest = INFINITY;
+  for (const Entry& entry : entries) fastest = std::min(fastest, *entry.ms);
+  bool raced = false, left_out = false;
+  for (const Candidate& candidate : eligibility_.candidates()) {
+    if (!candidate.counterpart || !allows(candidate)) continue;
+    const Timing* known = facts_.timing(candidate.counterpart->name);
+    if (facts_.timing(candidate.name)) raced = true;
+    else if (!known || !known->time_ms) left_out = true;
+    else entries.push_back({&candidate.name, *known->time_ms / speedup(candidate) + preparing_ms(&candidate), Source::heuristic});
+  }
+  if (raced || !left_out || fastest == INFINITY) return;
+  // None was in the race, and some counterparts were not either. Those keep the lead that is
+  // predicted for them over the best kernel in the problem's own arithmetic.
+  std::vector<Entry> predicted;
+  add_modelled(predicted, kAll);
+  if (predicted.empty()) predicted = estimated();
+  const auto plain = std::find_if(predicted.begin(), predicted.end(), [&](const Entry& e) { return !eligibility_.find(*e.kernel)->counterpart; });
+  for (auto ahead = predicted.begin(); plain != predicted.end() && ahead != plain; ++ahead)
+    if (!find(entries, *ahead->kernel)) entries.push_back({ahead->kernel, fastest * *ahead->ms / *plain->ms, Source::heuristic});
+}
+
 void Ranking::add_modelled(std::vector<Entry>& entries, std::size_t most) const {
   std::vector<Scored> left = scored_;
-  const auto worse = [](const Scored& a, const Scored& b) {
+  const bool rescales = chooser_.rescales();
+  // What a narrower arithmetic gains differs most between devices, so all such kernels are
+  // corrected with the first of the others.
+  const auto extra = [&](const Candidate* candidate) { return rescales && candidate->counterpart; };
+  const auto worse = [&](const Scored& a, const Scored& b) {
+    if (extra(a.candidate) != extra(b.candidate)) return extra(b.candidate);
     return a.score != b.score ? a.score < b.score : a.learnt->column > b.learnt->column;
   };
-  const bool rescales = chooser_.rescales();
   const std::size_t together = request_.one_shot ? kAll : rescales ? kCorrectedTogether : 1;
   for (std::vector<Entry> batch; !left.empty() && entries.size() < most; batch.clear()) {
-    while (!left.empty() && batch.size() < together) {
+    for (std::size_t counted = 0; !left.empty() && counted < together;) {
       const auto [candidate, score, learnt] = std::exchange(*std::max_element(left.begin(), left.end(), worse), Scored(left.back()));
       left.pop_back();
       if (!allows(*candidate)) continue;
       const double ms = best_ms_ / std::max(score, kLeastScore) * (rescales ? correction(*learnt) : 1);
       batch.push_back({&candidate->name, ms + preparing_ms(candidate), Source::model});
+      counted += !extra(candidate);
     }
     if (batch.size() > 1) sort_by_time(batch);
     add_new(entries, batch);

@@ -75,6 +75,7 @@ class Ranking {
   double confidence(const Scored&) const;
 
   std::vector<Entry> measured() const;
+  void add_inferred(std::vector<Entry>& entries) const;
   void add_modelled(std::vector<Entry>& entries, std::size_t most) const;
   std::vector<Entry> estimated() const;
 
