@@ -123,6 +123,8 @@ class Model:
     """A digest of each problem's timings that it learnt from, and its score when held out."""
     unknown: Mapping[str, Any] = field(default_factory=dict)
     """The rankers of operations that are not known here, kept only to be written back."""
+    held_out_wide: Mapping[str, float] = field(default_factory=dict)
+    """The held-out scores under the wide error budget, where that admits more kernels."""
 
     def to_bytes(self) -> bytes:
         document = {"format": FORMAT, **dataclasses.asdict(self), "device": self.device.to_dict()}
@@ -156,6 +158,7 @@ class _File(msgspec.Struct):
     rankers: dict[str, msgspec.Raw]
     card: dict[str, Any]
     held_out: dict[str, _Share | None]
+    held_out_wide: dict[str, _Share] = {}
 
 
 # The card, as far as the commands rely on it. training/card.py says what the figures are.
@@ -168,6 +171,7 @@ class _Counts(msgspec.Struct):
     noise_ceiling: _Figure | None = None
     calibration_error: _Figure | None = None
     time_error: _Figure | None = None
+    budget_speedup: _Figure | None = None
 
 
 class _Scores(msgspec.Struct):
@@ -193,6 +197,11 @@ class _Card(msgspec.Struct):
     ops: dict[str, dict[str, Any]]
     worst_picks: list[_Pick]
     started_from: list[str]
+    wide: dict[str, Any] | None = None
+
+
+class _Budget(msgspec.Struct):
+    max_error: _Figure
 
 
 def _to_base64(data: bytes) -> str:
@@ -218,7 +227,9 @@ def _model(text: bytes) -> Model:
     unknown = {
         op: msgspec.json.decode(raw) for op, raw in file.rankers.items() if op not in rankers
     }
-    model = Model(device, rankers, _known_card(file.card), file.held_out, unknown)
+    model = Model(
+        device, rankers, _known_card(file.card), file.held_out, unknown, file.held_out_wide
+    )
     for op in unknown:
         warn_of_unknown(f"the operation {op!r:.40}", f"the model of {device.name}")
     return model
@@ -236,7 +247,9 @@ def _ranker(op: str, text: msgspec.Raw) -> Ranker:
 def _known_card(card: dict[str, Any]) -> dict[str, Any]:
     """The card, checked, and without what it says of problems that this version cannot read."""
     parts = msgspec.convert(card, _Card)
-    for figures in (card, *parts.ops.values()):
+    wide = [] if parts.wide is None else [parts.wide]
+    msgspec.convert(wide, list[_Budget])
+    for figures in (card, *parts.ops.values(), *wide):
         if msgspec.convert(figures, _Counts).tested:
             check_name("kernel", msgspec.convert(figures, _Scores).best_single_kernel[:100])
     for pick in parts.worst_picks:

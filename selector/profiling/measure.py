@@ -1,6 +1,7 @@
 """Checks and times some kernels on one problem, in this process."""
 
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -20,13 +21,14 @@ from ...kernels.problems import Problem
 from ...kernels.strides import strides_of
 from ..store.records import Timing
 from . import race
+from .budgets import WORTH_TIMING, Rivalry
 from .trial import Trial
 
-_FAVOURITES = 4  # By their estimates.
+_FAVOURITES = 4  # By their estimates. Kernels in a narrower arithmetic have as many again.
 _SAMPLE_MS = 0.2  # Shorter calls are timed several at once.
 _MOST_CALLS = 32
 _SELF_WARMING_MS = 4.0  # A call this long hides what the kernel before it left in the caches.
-HOPELESS = 6.0  # Times the best estimate.
+HOPELESS = 6.0  # Times the best estimate of a kernel's rivals.
 
 
 def contenders(
@@ -37,11 +39,14 @@ def contenders(
     The best exact kernel and the best vendor kernel always are: callers and reports ask for them.
     """
     usable = [k for k in kernels if not ANY_ERROR.exclusion(k, problem, device)]
-    estimates = {kernel: kernel.estimate_ms(problem, device) for kernel in usable}
-    usable.sort(key=estimates.__getitem__)
+    estimates = {kernel.name: kernel.estimate_ms(problem, device) for kernel in usable}
+    usable.sort(key=lambda kernel: estimates[kernel.name])
     allowed = [k for k in usable if not DEFAULT.exclusion(k, problem, device)] or usable
     kept = [k for k in allowed if k.exact][:1] + [k for k in allowed if k.family == "vendor"][:1]
-    return [k for k in usable if k in kept or estimates[k] <= HOPELESS * estimates[allowed[0]]]
+    pace = Rivalry(problem, device, usable).pace
+    return [
+        k for k in usable if k in kept or estimates[k.name] <= HOPELESS * pace(k.name, estimates)
+    ]
 
 
 @dataclass(eq=False)
@@ -70,8 +75,8 @@ class _Entrant:
             return self.record
         low, middle, high = np.percentile(list(self.repeats.values()), (25, 50, 75))
         return self.record._replace(
-            time_ms=_rounded(time_ms, 5),
-            spread=_rounded((high - low) / middle, 2) if len(self.repeats) > 1 else None,
+            time_ms=rounded(time_ms, 5),
+            spread=rounded((high - low) / middle, 2) if len(self.repeats) > 1 else None,
             repeats=len(self.repeats),
         )
 
@@ -81,11 +86,13 @@ def measure(
     device: Device,
     kernels: Sequence[Kernel[Any]],
     announce: Callable[[int], None] = lambda index: None,
+    skip_outrun: bool = False,
 ) -> list[Timing]:
     """A timing for each kernel, of the plan's call as a user makes it. The likeliest come first.
 
     `announce` gets a kernel's index before that kernel runs. Raises DeviceError if one leaves the
-    device unusable.
+    device unusable. With `skip_outrun`, a kernel gets no timing if its counterpart's shows that it
+    would lose.
     """
     backend, trial = registry.backend(device.backend), Trial(problem)
     operands = [backend.upload(array) for array in trial.operands]
@@ -95,18 +102,20 @@ def measure(
     entrants = [
         _Entrant(k, Timing(k.name, k.version, None, k.workspace(problem, device))) for k in kernels
     ]
-    # Kernels that need a wider error budget do not set the pace for those that do not.
-    pacers = [e for e in entrants if not DEFAULT.exclusion(e.kernel, problem, device)] or entrants
+    rivalry = Rivalry(problem, device, kernels)
+    plain = [index for index, kernel in enumerate(kernels) if not kernel.counterpart]
+    narrow = [index for index, kernel in enumerate(kernels) if kernel.counterpart]
+    favourites = set(plain[:_FAVOURITES])
 
     def enter(entrant: _Entrant) -> None:
         start = time.perf_counter()
         plan = make_plan(entrant.kernel, problem, device, weight, bias)
-        prepare_ms = _rounded((time.perf_counter() - start) * 1e3, 3)
+        prepare_ms = rounded((time.perf_counter() - start) * 1e3, 3)
         backend.copy(out, poison)
         plan(*operands, out=out)
         error, failure = trial.verdict(backend.download(out), entrant.kernel.error(problem))
         entrant.record = entrant.record._replace(
-            error=error and _rounded(error, 2), prepare_ms=prepare_ms, failure=failure
+            error=error and rounded(error, 2), prepare_ms=prepare_ms, failure=failure
         )
         if not failure:
             entrant.stopwatch = backend.stopwatch(plan, operands)
@@ -125,32 +134,48 @@ def measure(
             entrant.stopwatch = None
             entrant.repeats.clear()
 
-    def standings() -> dict[_Entrant, float]:
-        return race.standings({e: e.repeats for e in entrants if e.repeats})
+    def standings() -> dict[str, float]:
+        return race.standings({e.kernel.name: e.repeats for e in entrants if e.repeats})
 
     def within(margin: float) -> list[int]:
         times = standings()
-        limit = margin * min((times[e] for e in pacers if e in times), default=math.inf)
-        return [
-            index
-            for index, e in enumerate(entrants)
-            if e.stopwatch and race.stays(e.repeats, times[e], limit, index < _FAVOURITES)
-        ]
+
+        def stays(index: int) -> bool:
+            name, repeats = kernels[index].name, entrants[index].repeats
+            limit = margin * rivalry.pace(name, times)
+            return race.stays(repeats, times[name], limit, index in favourites)
+
+        return [index for index, e in enumerate(entrants) if e.stopwatch and stays(index)]
+
+    def is_decided(racing: list[int], margin: float) -> bool:
+        """Whether only the winners of different budgets are left, and they are far apart."""
+        times, names = standings(), {kernels[index].name for index in racing}
+        gaps = itertools.pairwise(sorted(times[name] for name in names))
+        return names <= rivalry.leaders(times) and all(slow > margin * fast for fast, slow in gaps)
+
+    def join(index: int) -> None:
+        attempt(index, enter)
+        for hopeless in set(range(len(entrants))) - set(within(race.FIRST_MARGIN)):
+            entrants[hopeless].stopwatch = None
 
     backend.precompile(problem, device, kernels)
-    for index in range(len(entrants)):
-        attempt(index, enter)
-        for hopeless in set(range(index + 1)) - set(within(race.FIRST_MARGIN)):
-            entrants[hopeless].stopwatch = None
+    for index in plain:
+        join(index)
+    times = standings()
+    narrow.sort(key=lambda index: rivalry.inferred_ms(kernels[index].name, times) or math.inf)
+    favourites.update(narrow[:_FAVOURITES])
+    for index in narrow:
+        if not (skip_outrun and rivalry.is_outrun(kernels[index].name, standings(), WORTH_TIMING)):
+            join(index)
     for turn, margin in race.rounds({e: e.repeats for e in entrants}):
         racing = within(margin)
-        if turn > 3 and len(racing) < 2:
+        if turn > 3 and (len(racing) < 2 or is_decided(racing, margin)):
             break
         for index in racing[:: -1 if turn % 2 else 1]:
             attempt(index, functools.partial(_Entrant.sample, turn=turn))
     times = standings()
-    return [entrant.result(times.get(entrant)) for entrant in entrants]
+    return [e.result(times.get(e.kernel.name)) for e in entrants if e.repeats or e.record.failure]
 
 
-def _rounded(value: float, digits: int) -> float:
+def rounded(value: float, digits: int) -> float:
     return float(f"{value:.{digits}g}")

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...kernels import registry
 from ...kernels.devices import Device
@@ -15,7 +15,8 @@ from ...kernels.problems import Problem
 from ..store.database import Store
 from ..store.records import Timing, Timings, times_of
 from ..workloads.sampler import ProfilingTask
-from .measure import contenders
+from .budgets import WORTH_TIMING, Rivalry
+from .measure import contenders, rounded
 from .worker import KernelFailure, Worker
 
 PATIENCE_S = 60.0  # A first step may import a library or compile a kernel.
@@ -36,6 +37,15 @@ class Progress:
 
 
 Shortlist = Callable[[Problem, list[Kernel[Any]]], list[Kernel[Any]]]
+
+
+class _Disturbed(NamedTuple):
+    """A race that fell in a noisy spell, and what was stored before it."""
+
+    task: ProfilingTask
+    kernels: list[Kernel[Any]]
+    earlier: list[Timing]
+    noise: float
 
 
 def profile(
@@ -59,25 +69,24 @@ def profile(
     with worker or Worker(device) as worker:
         run = _Run(store, device, worker, budget_s, patience_s)
         stored = store.timings(device.name).current().rows
-        disturbed: deque[tuple[ProfilingTask, list[Kernel[Any]], float]] = deque(
-            maxlen=_MAX_DISTURBED
-        )
+        disturbed: deque[_Disturbed] = deque(maxlen=_MAX_DISTURBED)
         for task in tasks:
             if run.out_of_time():
                 break
-            earlier = stored.setdefault(task.problem, [])
+            earlier = stored.get(task.problem, [])
             if not (due := _due(task.problem, device, kernels, earlier, shortlist)):
                 continue
             rows = run.measure(task, due)
-            run.keep(task, rows)
+            run.keep(task, news := _beside(earlier, rows))
             run.count(rows, earlier)
-            earlier += rows
+            stored[task.problem] = [*earlier, *news]
             if (noise := run.noise(task, due, rows)) > _NOISY:
-                disturbed.append((task, [k for k in due if k.name in times_of(rows)], noise))
+                timed = [k for k in due if k.name in times_of(rows)]
+                disturbed.append(_Disturbed(task, timed, earlier, noise))
             elif disturbed and not run.out_of_time():
-                task, due, noise = disturbed.pop()
+                task, due, earlier, noise = disturbed.pop()
                 if run.noise(task, due, rows := run.measure(task, due)) < noise:
-                    run.keep(task, rows)
+                    run.keep(task, _beside(earlier, rows))
             report(run.progress)
     return run.progress
 
@@ -89,13 +98,37 @@ def _due(
     earlier: Sequence[Timing],
     shortlist: Shortlist,
 ) -> list[Kernel[Any]]:
-    """If any kernel is new, the old winner races again: times of different days compare badly."""
-    wanted = shortlist(problem, contenders(problem, device, kernels)) if problem.flops else []
-    done, times = {row.kernel for row in earlier}, times_of(earlier)
-    if all(kernel.name in done for kernel in wanted):
+    """If any kernel is new, the old winners race again: times of different days compare badly."""
+    if not problem.flops:
         return []
-    winner = min(times, key=times.__getitem__, default=None)
-    return [kernel for kernel in wanted if kernel.name not in done or kernel.name == winner]
+    usable = contenders(problem, device, kernels)
+    wanted, rivalry = shortlist(problem, usable), Rivalry(problem, device, usable)
+    done, times = {row.kernel for row in earlier}, times_of(earlier)
+    new = {kernel.name for kernel in wanted} - done
+    # One that an earlier race skipped is no reason for another race, unless it now seems to win.
+    if all(rivalry.is_outrun(name, times, margin=1) for name in new):
+        return []
+    racing = {name for name in new if not rivalry.is_outrun(name, times, WORTH_TIMING)}
+    racing.update(rivalry.leaders(times), sorted(times, key=times.__getitem__)[:2])
+    return [kernel for kernel in usable if kernel.name in racing]
+
+
+def _beside(earlier: Sequence[Timing], rows: list[Timing]) -> list[Timing]:
+    """What a race adds to `earlier` timings, at the speed that the machine had for those.
+
+    The old winners give that speed, and keep their times. With the times of a slower day they would
+    fall behind the kernels that they beat, which did not race again. Noise only ever adds time, so
+    the one that has slowed least counts.
+    """
+    then, now = times_of(earlier), times_of(rows)
+    if not (both := then.keys() & now.keys()):
+        return rows
+    drift = min(now[name] / then[name] for name in both)
+    return [
+        row._replace(time_ms=row.time_ms and rounded(row.time_ms / drift, 5))
+        for row in rows
+        if row.kernel not in both
+    ]
 
 
 class _Run:

@@ -139,7 +139,7 @@ def _serve(pipe: Connection, progress: mmap.mmap) -> None:
             problem, device, kernels = pipe.recv()
             try:
                 _check_threads(device)
-                timings = measure(problem, device, kernels, announce)
+                timings = measure(problem, device, kernels, announce, skip_outrun=True)
                 announce(_NO_KERNEL)
                 _check_threads(device)  # CPUs can be taken away at any time.
                 pipe.send(timings)

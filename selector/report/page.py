@@ -10,7 +10,7 @@ from ...kernels.devices import Device
 from ...kernels.operations import problem_from_dict
 from ..models.model import Model
 from ..store.unknown import unknown_part
-from ..text.figures import card_rows, held_out_caveat, shown
+from ..text.figures import card_columns, card_rows, held_out_caveat, shown
 from ..training.dataset import Array, Dataset
 from ..workloads.summary import label
 from . import charts, winners
@@ -39,6 +39,8 @@ def render(
         for key, text in _HEADLINE.items()
         if shown(card, key)
     ]
+    if gain := shown(wide := card.get("wide") or {}, "budget_speedup"):
+        figures.append(f"<div><b>{gain}</b>faster with max_error={wide['max_error']:g}</div>")
     notices = "".join(f'<p class="notice">{escape(text)}</p>' for text in _caveats(model, asked))
     style = resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")
     return f"""<!doctype html>
@@ -85,8 +87,13 @@ def _card(model: Model) -> str:
     card = model.card
     if not card["tested"]:
         return section("Report card", "There are too few layers to hold any out.")
-    columns = {"all": card} | (card["ops"] if len(card["ops"]) > 1 else {})
+    columns = card_columns(card)
     note = f"The best single kernel for each operation: {card['best_single_kernel']}."
+    if card.get("wide"):
+        note += (
+            " The last column covers the problems on which that budget admits more kernels, with"
+            " an oracle that may use them. The rest of this page keeps to the default budget."
+        )
     if card["started_from"] and model.device.imported:
         lenders = ", ".join(card["started_from"])
         note += f" Training also drew on the timings of {lenders}, less the held-out layers."

@@ -14,6 +14,7 @@ _FIGURES = {
     "top2_timed": ("percent of the oracle, timing the top two", "{:.1%}"),
     "best_single_score": ("best single kernel", "{:.1%}"),
     "vendor_speedup": ("speed-up over the vendor library", "{:.2f}x"),
+    "budget_speedup": ("speed-up over the default budget", "{:.2f}x"),
     "noise_ceiling": ("ceiling from timing noise", "{:.1%}"),
     "time_error": ("median error of the predicted time", "{:.0%}"),
     "calibration_error": ("calibration error of the confidence", "{:.1%}"),
@@ -22,6 +23,15 @@ _FIGURES = {
 
 def shown(figures: Mapping[str, Any], name: str) -> str:
     return "" if figures.get(name) is None else _FIGURES[name][1].format(figures[name])
+
+
+def card_columns(card: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    """Figures by heading: of all problems, of each op if there are several, and of the wide error
+    budget if it was tested."""
+    columns = {"all": card} | (dict(card["ops"]) if len(card["ops"]) > 1 else {})
+    if wide := card.get("wide"):
+        columns[f"max_error={wide['max_error']:g}"] = wide
+    return columns
 
 
 def card_rows(columns: Sequence[Mapping[str, Any]]) -> list[list[str]]:

@@ -50,7 +50,12 @@ def most_informative(
     outliers and near copies of an earlier pick.
     """
     opinions = teacher_for(data, sources).opinions(candidates)
-    loss = (expected_loss(opinions, candidates.allowed) + 1e-6) * weights
+    loss = expected_loss(opinions, candidates.allowed)
+    if candidates.widened.any():
+        wide = candidates.allowed | candidates.widened
+        best = np.maximum((opinions.mean(0) * wide).max(1), 1)
+        loss = (loss + expected_loss(opinions, wide) / best) / 2
+    loss = (loss + 1e-6) * weights
     rows = np.argsort(-loss, kind="stable")[: max(_SHORTLIST, count)]
     standardise = Standardiser(data, sources)
     process = GaussianProcess(standardise(data), np.nan_to_num(data.scores), steps=20)

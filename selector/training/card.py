@@ -7,6 +7,7 @@ import numpy as np
 
 from ...kernels import registry
 from ..models.model import NEAR_BEST
+from ..profiling.budgets import WIDE
 from .dataset import Array, Dataset
 from .scoring import Picks
 
@@ -30,9 +31,18 @@ def figures(parts: Sequence[Picks]) -> dict[str, Any]:
         "top2_timed": _rounded(np.concatenate([part.top_two for part in parts]).mean()),
         "best_single_kernel": single,
         "best_single_score": _rounded(single_score),
-        "vendor_speedup": _rounded(np.exp(np.log(vendor).mean())) if len(vendor) else None,
+        "vendor_speedup": _geometric_mean(vendor),
         "noise_ceiling": _noise_ceiling([part.data for part in parts]),
     }
+
+
+def wide_figures(wide: Sequence[Picks], default: Sequence[Picks]) -> dict[str, Any]:
+    """The figures under the wide budget, and how much faster its picks ran than the default's."""
+    before = {
+        p: ms for part in default for p, ms in zip(part.data.problems, part.times, strict=True)
+    }
+    ratios = np.concatenate([[before[p] for p in part.data.problems] / part.times for part in wide])
+    return {"max_error": WIDE.max_error, **figures(wide), "budget_speedup": _geometric_mean(ratios)}
 
 
 def worst_picks(parts: Sequence[Picks]) -> list[dict[str, Any]]:
@@ -68,14 +78,19 @@ def _best_single(parts: Sequence[Picks]) -> tuple[str, float]:
 
 
 def _over_vendor(part: Picks) -> Array:
-    """Speed-ups over the fastest vendor library, where both were timed."""
+    """Speed-ups over the fastest vendor library, or NaN unless both were timed."""
     data = part.data
     if data.device.imported:
         return np.empty(0)
     vendors = [registry.kernel(name).family == "vendor" for name in data.kernels]
     theirs = np.fmin.reduce(np.where(data.allowed & vendors, data.times, np.nan), axis=1)
-    ratios = theirs / data.times[np.arange(len(data)), part.columns[:, 0]]
-    return np.asarray(ratios[np.isfinite(ratios)])
+    return np.asarray(theirs / part.times)
+
+
+def _geometric_mean(ratios: Array) -> float | None:
+    """Of those that are known."""
+    known = ratios[np.isfinite(ratios)]
+    return _rounded(np.exp(np.log(known).mean())) if len(known) else None
 
 
 def _noise_ceiling(datasets: Sequence[Dataset]) -> float | None:

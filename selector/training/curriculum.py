@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...kernels import registry
-from ...kernels.constraints import DEFAULT
+from ...kernels.constraints import DEFAULT, Constraints
 from ...kernels.devices import Device
 from ...kernels.errors import NoKernelError, ProblemError
 from ...kernels.kernel import Kernel
@@ -18,6 +18,7 @@ from ...kernels.operations.sampling import Changes
 from ...kernels.problems import Problem
 from ..choosing.dispatch import Selector
 from ..models.features import feature_row
+from ..profiling.budgets import Rivalry
 from ..store.records import Timings
 from ..workloads.sampler import ProfilingTask, tasks
 from .dataset import datasets, describe
@@ -33,8 +34,15 @@ _NO_CHANCE = 0.3  # A predicted score.
 
 class Curriculum:
     def __init__(
-        self, selector: Selector, device: Device, calls: Mapping[Problem, int], seed: int = 0
+        self,
+        selector: Selector,
+        device: Device,
+        calls: Mapping[Problem, int],
+        seed: int = 0,
+        constraints: Constraints = DEFAULT,
     ) -> None:
+        """`constraints` are those under which the workload will run."""
+        self._constraints = constraints
         self._selector, self._device, self._calls = selector, device, calls
         self._seed, self._model = seed, selector.model(device)
 
@@ -43,7 +51,7 @@ class Curriculum:
 
         def at_stake(problem: Problem) -> float:
             try:
-                choice = Selector.select(self._selector, problem, self._device)
+                choice = Selector.select(self._selector, problem, self._device, self._constraints)
             except NoKernelError:
                 return 0
             doubt = 1.1 - (choice.confidence or 0)
@@ -54,11 +62,13 @@ class Curriculum:
         ]
 
     def everything(self) -> Iterator[ProfilingTask]:
-        """The workload, then the suites without end. It reads what has been stored meanwhile."""
+        """The workload, what an upgrade has left untimed, then the suites without end. It reads
+        what has been stored meanwhile."""
         yield from self.workload()
+        rng, store = random.Random(self._seed), self._selector.store()
+        yield from self._catching_up(store.timings(self._device.name))
         stream = tasks(registry.backend(self._device.backend), self._seed)
         yield from itertools.islice(stream, _FIRST_ROUND)
-        rng, store = random.Random(self._seed), self._selector.store()
         while 0 < len((timings := store.timings(self._device.name).current()).rows) < _CHOOSE_UNTIL:
             count = max(_FIRST_ROUND, len(timings.rows) // 2)
             fresh = (task for task in stream if task.problem not in timings.rows)
@@ -67,6 +77,17 @@ class Curriculum:
                 timings, [t for t in offered if t.problem not in timings.rows], count
             )
         yield from stream
+
+    def _catching_up(self, stored: Timings) -> Iterator[ProfilingTask]:
+        """The stored problems, on which the profiler times only kernels that are new to them, and
+        a first round of each operation that is new. Any beginning has a fair share of each."""
+        backend, rng = registry.backend(self._device.backend), random.Random(self._seed)
+        due = [ProfilingTask(problem) for problem in stored.rows]
+        due = [task for task in due if task.problem.flops <= backend.profile_max_flops]
+        if len(stored.rows) >= _CHOOSE_UNTIL:  # Until then, the rounds below serve every operation.
+            for op in sorted(OPERATIONS.keys() - {problem.op for problem in stored.rows}):
+                due += itertools.islice(tasks(backend, self._seed, op), _FIRST_ROUND)
+        yield from rng.sample(due, len(due))
 
     def _near_workload(self, count: int, rng: random.Random) -> Iterator[ProfilingTask]:
         """Its layers at other sizes, in proportion to their share of its arithmetic."""
@@ -102,10 +123,29 @@ class Curriculum:
         row = feature_row(problem, self._model.device.threads)
         if not ranker.covers(row) or self._model.device.isa != self._device.isa:
             return kernels
-        predicted = dict(zip(ranker.names, ranker.predict(row), strict=True))
-        chance = {
-            k: predicted[k.name] if ranker.kernels.get(k.name) == k.version else 1 for k in kernels
+        rivalry = Rivalry(problem, self._device, kernels)
+        # The model's times, as multiples of the best one. It has seen the workspace of every kernel
+        # that it has had a timing of. Its score for any other is a guess, and keeps none out.
+        scores = zip(ranker.names, ranker.predict(row), ranker.workspace, strict=True)
+        learnt = {name: 1 / max(score, 1e-6) for name, score, seen in scores if seen is not None}
+        times = {
+            k.name: learnt[k.name]
+            for k in kernels
+            if k.name in learnt and ranker.kernels[k.name] == k.version
         }
-        exact = [k for k in kernels if k.exact and not DEFAULT.exclusion(k, problem, self._device)]
-        kept = {*kernels[:2], max(exact, key=chance.__getitem__, default=None)}
-        return [k for k in kernels if k in kept or k.family == "vendor" or chance[k] >= _NO_CHANCE]
+        for name in {k.name for k in kernels} - set(times):
+            if inferred := rivalry.inferred_ms(name, times):
+                times[name] = inferred
+
+        def chance(kernel: Kernel[Any]) -> float:
+            if kernel.name not in times:
+                return 1
+            return min(1, rivalry.pace(kernel.name, times)) / times[kernel.name]
+
+        allowed = [k for k in kernels if not DEFAULT.exclusion(k, problem, self._device)]
+        exact = max((k for k in allowed if k.exact), key=chance, default=None)
+        kept = {*kernels[:1], *allowed[:2], exact}
+        kept |= {k for k in kernels if k.family == "vendor" or chance(k) >= _NO_CHANCE}
+        # A select would trust the time that it infers from a counterpart, so the race decides.
+        names = {k.name for k in kept if k}
+        return [k for k in kernels if k in kept or k.counterpart in names]

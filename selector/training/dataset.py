@@ -16,10 +16,13 @@ from ...kernels.devices import Device
 from ...kernels.operations import OPERATIONS
 from ...kernels.problems import Problem
 from ..models.features import feature_matrix, feature_names
+from ..profiling.budgets import WIDE
 from ..profiling.measure import HOPELESS
 from ..store.records import Timing, Timings
 
 Array = NDArray[Any]
+
+_ENOUGH_RATIOS = 5  # Of a kernel's time to its counterpart's, to correct the estimates' ratio.
 
 
 def layer_of(problem: Problem) -> str:
@@ -41,6 +44,8 @@ class ProblemTable:
     """False where a kernel declines. Of an imported kernel, nothing says so."""
     allowed: Array
     """Where it also meets the default error budget."""
+    widened: Array
+    """Where it does not, but meets the wide one."""
     estimates: Array
     """Analytic milliseconds, or NaN."""
     traits: Array
@@ -59,6 +64,19 @@ class ProblemTable:
     def estimated_scores(self) -> Array:
         best = np.fmin.reduce(np.where(self.allowed, self.estimates, np.nan), axis=1)
         return np.asarray(np.where(np.isnan(best), 1, best)[:, None] / self.estimates)
+
+    def inferred_scores(self, scores: Array) -> Array:
+        """What `scores` of their counterparts imply for kernels that have one, and else NaN.
+
+        A select does the same for a kernel that it has no other knowledge of.
+        """
+        inferred = np.full(scores.shape, np.nan)
+        for column, name in enumerate(() if self.device.imported else self.kernels):
+            if (counterpart := registry.kernel(name).counterpart) in self.kernels:
+                theirs = self.kernels.index(counterpart)
+                speedup = self.estimates[:, theirs] / self.estimates[:, column]
+                inferred[:, column] = scores[:, theirs] * speedup
+        return inferred
 
 
 @dataclass(frozen=True)
@@ -81,6 +99,34 @@ class Dataset(ProblemTable):
         noise = np.where(known, self.noise, 0).sum(1) / np.maximum(known.sum(1), 1)
         return np.asarray(1 / (1 + (noise / 0.08) ** 2))
 
+    def known_scores(self) -> Array:
+        """The measured scores, those that follow from a counterpart's, and else NaN.
+
+        The profiler skips a kernel whose counterpart lost. A model that learnt from measurements
+        alone would see that kernel only where it does well, and expect as much everywhere.
+        """
+        measured = self.best[:, None] / self.times
+        inferred = self.inferred_scores(measured)
+        for column in np.flatnonzero(np.isfinite(inferred).any(0)):
+            ratios = measured[:, column] / inferred[:, column]
+            if len(ratios := ratios[np.isfinite(ratios)]) >= _ENOUGH_RATIOS:
+                inferred[:, column] *= np.median(ratios)
+        return np.where(np.isnan(measured) & ~(self.scores == 0), inferred, measured)
+
+    def wide(self) -> Self:
+        """The same timings as a caller sees them who allows the wide budget.
+
+        It has the problems on which that admits more kernels, if one of those was timed or all are
+        known to lose. Timings that are older than those kernels say nothing of the best time.
+        """
+        allowed = self.allowed | self.widened
+        best = np.fmin.reduce(np.where(allowed, self.times, np.nan), axis=1)
+        scores = np.where(np.isnan(self.times), self.scores, best[:, None] / self.times)
+        timed = (self.widened & np.isfinite(self.times)).any(1)
+        may_win = self.widened & (self.scores != 0) & ~(self.known_scores() < 1)
+        wide = dataclasses.replace(self, allowed=allowed, best=best, scores=scores)
+        return wide[timed | (self.widened.any(1) & ~may_win.any(1))]
+
     def untimed(self) -> ProblemTable:
         return ProblemTable(
             *(getattr(self, field.name) for field in dataclasses.fields(ProblemTable))
@@ -92,6 +138,7 @@ def describe(
 ) -> ProblemTable:
     shape = (len(problems), len(kernels))
     applies, allowed, estimates = np.ones(shape, bool), np.ones(shape, bool), np.full(shape, np.nan)
+    widened = np.zeros(shape, bool)
     ours = [] if device.imported else [registry.kernel(name) for name in kernels]
     families = sorted({kernel.family for kernel in ours})
     traits = np.zeros((*shape, 3 if ours else 0), np.float32)
@@ -102,6 +149,8 @@ def describe(
         for row in np.flatnonzero(applies[:, column]).tolist():
             problem = problems[row]
             allowed[row, column] = not DEFAULT.exclusion(kernel, problem, device)
+            if not allowed[row, column]:
+                widened[row, column] = not WIDE.exclusion(kernel, problem, device)
             estimates[row, column] = max(kernel.estimate_ms(problem, device), 1e-9)
             costs = kernel.workspace(problem, device), kernel.estimate_prepare_ms(problem, device)
             traits[row, column] = families.index(kernel.family), *costs
@@ -115,6 +164,7 @@ def describe(
         features,
         applies,
         allowed,
+        widened,
         estimates,
         traits,
     )
@@ -175,9 +225,14 @@ def with_timings(shapes: ProblemTable, timings: Sequence[Sequence[Timing]]) -> D
 
 
 def _kernels(device: Device, op: str, rows: Mapping[Problem, Sequence[Timing]]) -> list[str]:
-    """Those that have a time or an estimate; of a very large zoo, those that win most often."""
+    """Those that have a time or an estimate; of a very large zoo, those that win most often.
+
+    A kernel with a counterpart needs a time. Without one it stays unknown to the model, and a
+    select infers it from what the model has learnt of the counterpart.
+    """
     known = None if device.imported else registry.kernels(device.backend, op)
-    wins = {name: 0 for name, kernel in (known or {}).items() if rows and not kernel.missing()}
+    estimated = (k for k in (known or {}).values() if not k.missing() and not k.counterpart)
+    wins = {kernel.name: 0 for kernel in estimated if rows}
     for entries in rows.values():
         timed = [e for e in entries if e.time_ms and (known is None or e.kernel in known)]
         for entry in timed:

@@ -30,13 +30,15 @@ def splits(data: Dataset, folds: int = 4) -> list[tuple[Array, Array]]:
 
 
 def predicted_scores(ranker: Ranker, shapes: ProblemTable, features: Array | None = None) -> Array:
-    """In the columns of `shapes`. A kernel that the ranker does not know gets 0."""
+    """In the columns of `shapes`. A kernel that the ranker does not know is inferred from its
+    counterpart, or else gets 0."""
     rows = shapes.features if features is None else features
     theirs = np.array([ranker.predict(row.tobytes()) for row in rows]).reshape(
         len(rows), len(ranker.names)
     )
     index = np.array([ranker.names.index(k) if k in ranker.kernels else -1 for k in shapes.kernels])
-    return np.where(index < 0, 0, theirs[:, index])
+    scores = np.where(index < 0, 0, theirs[:, index])
+    return np.where(index < 0, np.nan_to_num(shapes.inferred_scores(scores)), scores)
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,11 @@ class Picks:
     @property
     def scores(self) -> Array:
         return self._both()[:, 0]
+
+    @property
+    def times(self) -> Array:
+        """The measured milliseconds of each pick, or NaN."""
+        return np.asarray(self.data.times[np.arange(len(self.data)), self.columns[:, 0]])
 
     @property
     def top_two(self) -> Array:

@@ -43,6 +43,7 @@ def fit_ranker(
         applies = np.isfinite(data.times)
     else:
         teacher = teacher_for(data, sources)
+        scores = np.where(np.isnan(scores), data.known_scores(), scores)
         scores = np.where(np.isnan(scores), teacher.scores(data), scores)
         taught = teacher.scores(pool)
         features, applies = np.vstack([features, pool.features]), np.vstack([applies, pool.applies])
@@ -69,10 +70,12 @@ def fit_ranker(
 
 def _tree_groups(data: Dataset, applies: Array) -> list[list[int]]:
     """Our kernels that apply to the same problems share trees, which makes a large zoo quick to
-    evaluate. Imported ones have too little in common."""
+    evaluate. Imported ones have too little in common, and those that need the wide budget score on
+    a larger scale than the others."""
     groups: dict[object, list[int]] = {}
     for column in np.flatnonzero(applies.any(0)).tolist():
-        key = column if data.device.imported else applies[:, column].tobytes()
+        wide = data.widened[:, column].sum() > data.allowed[:, column].sum()
+        key = column if data.device.imported else (applies[:, column].tobytes(), wide)
         groups.setdefault(key, []).append(column)
     return list(groups.values())
 

@@ -109,10 +109,11 @@ class _Corrector:
 
     def __init__(self, data: Dataset, sources: Sequence[OtherDeviceModel]) -> None:
         self._sources, self._most_flops = sources, data.feature("flops").max()
-        timed = np.isfinite(data.times)
+        known = data.known_scores()
+        timed = np.isfinite(known)
         timed &= np.random.default_rng(0).random(timed.shape) < _MAX_PAIRS / timed.sum()
         self._pairs, prior = self._features(data, timed)
-        self._errors = data.scores[timed] - prior
+        self._errors = known[timed] - prior
         weights = np.broadcast_to(data.reliability()[:, None], timed.shape)[timed]
         rounds = int(np.clip(60 + 2 * np.sqrt(len(self._errors)), 100, 500))
         settings = {"max_depth": 7, "eta": 0.05, "colsample_bytree": 0.5, "subsample": 0.8}
@@ -131,7 +132,9 @@ class _Corrector:
             index = np.array(
                 [source.kernels.index(k) if k in source.kernels else -1 for k in shapes.kernels]
             )
-            guesses.append(np.where(index[columns] < 0, prior, theirs[rows, index[columns]]))
+            theirs = np.where(index < 0, np.nan, theirs[:, index])
+            guess = np.where(index < 0, shapes.inferred_scores(theirs), theirs)[pairs]
+            guesses.append(np.where(np.isnan(guess), prior, guess))
             parts.append(guesses[-1][:, None])
         return np.hstack(parts, dtype=np.float32), _PRIOR_SHARE * np.mean(guesses, axis=0)
 

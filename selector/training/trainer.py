@@ -1,7 +1,7 @@
 """Trains a device's model, and tests it on groups of problems that were held out."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -117,33 +117,61 @@ def train(sets: Sequence[TrainingSet]) -> Model:
 
     results = in_parallel(work, jobs)
     tests = [(picks, ranker) for picks, ranker in results if picks]
-    rankers, by_op, confidence = {}, {}, []
+    wide_tests = [
+        (Picks.of(data, predicted_scores(ranker, data)), ranker)
+        for picks, ranker in tests
+        if len(data := picks.data.wide())
+    ]
+    parts, wide_parts = ([picks for picks, _ in each] for each in (tests, wide_tests))
+    rankers, by_op = {}, {}
     for training_set, ranker in zip(sets, (r for picks, r in results if not picks), strict=True):
         op = training_set.data.op
-        parts = [picks for picks, _ in tests if picks.data.op == op]
-        rankers[op] = ranker = dataclasses.replace(ranker, calibration=_calibrate(parts))
-        confidence += [
-            ranker.confidence(*pair) for part in parts for pair in part.expected.tolist()
-        ]
-        by_op[op] = {"problems": len(training_set.data)} | card.figures(parts)
-    parts = [picks for picks, _ in tests]
-    held_out: dict[str, float | None] = dict.fromkeys(
-        d for training_set in sets for d in training_set.data.digests
-    )
-    for part in parts:
-        held_out |= zip(part.data.digests, np.round(part.scores, 4).tolist(), strict=True)
+        own, wide = ([p for p in each if p.data.op == op] for each in (parts, wide_parts))
+        rankers[op] = dataclasses.replace(ranker, calibration=_calibrate(own + wide))
+        by_op[op] = {"problems": len(training_set.data)} | card.figures(own)
     report: dict[str, Any] = {"problems": sum(len(training_set.data) for training_set in sets)}
-    report |= card.figures(parts)
-    if parts:
-        scores = np.concatenate([part.scores for part in parts])
-        report["calibration_error"] = card.calibration_error(np.array(confidence), scores)
-        report["time_error"] = _time_error(tests)
+    report |= card.figures(parts) | _prediction_errors(tests, rankers)
+    if wide_parts:
+        figures = card.wide_figures(wide_parts, parts) | _prediction_errors(wide_tests, rankers)
+        report["wide"] = {"problems": sum(len(each.data.wide()) for each in sets)} | figures
     report |= {
         "started_from": sorted({name for training_set in sets for name in training_set.lenders}),
         "ops": by_op,
         "worst_picks": card.worst_picks(parts),
     }
-    return Model(sets[0].data.device, rankers, report, held_out)
+    held_out: dict[str, float | None] = dict.fromkeys(
+        d for training_set in sets for d in training_set.data.digests
+    )
+    held_out |= _by_digest(parts)
+    return Model(
+        sets[0].data.device, rankers, report, held_out, held_out_wide=_by_digest(wide_parts)
+    )
+
+
+def _by_digest(parts: Sequence[Picks]) -> dict[str, float]:
+    return {
+        digest: score
+        for part in parts
+        for digest, score in zip(part.data.digests, np.round(part.scores, 4).tolist(), strict=True)
+    }
+
+
+def _prediction_errors(
+    tests: Sequence[tuple[Picks, Ranker]], final: Mapping[str, Ranker]
+) -> dict[str, float]:
+    """How far off the confidence and the predicted time were. `final` has the calibration."""
+    if not tests:
+        return {}
+    confidence = [
+        final[picks.data.op].confidence(*pair)
+        for picks, _ in tests
+        for pair in picks.expected.tolist()
+    ]
+    scores = np.concatenate([picks.scores for picks, _ in tests])
+    return {
+        "calibration_error": card.calibration_error(np.array(confidence), scores),
+        "time_error": _time_error(tests),
+    }
 
 
 def _calibrate(parts: Sequence[Picks]) -> list[float]:
@@ -163,9 +191,9 @@ def _time_error(tests: Sequence[tuple[Picks, Ranker]]) -> float:
     """The median relative error of the predicted time."""
     errors = []
     for picks, ranker in tests:
-        data = picks.data
+        data, times = picks.data, picks.times
         for row in np.flatnonzero(picks.scores > 0):
             best = ranker.best_ms(data.problems[row], data.features[row].tobytes())
             predicted = best / max(picks.expected[row, 0], 1e-2)
-            errors.append(abs(predicted / data.times[row, picks.columns[row, 0]] - 1))
+            errors.append(abs(predicted / times[row] - 1))
     return round(float(np.median(errors or [1])), 4)

@@ -46,13 +46,14 @@ def suite() -> tuple[ProfilingTask, ...]:
     return tuple(ProfilingTask(*pair) for pair in families.items())
 
 
-def tasks(backend: Backend, seed: int = 0) -> Iterator[ProfilingTask]:
+def tasks(backend: Backend, seed: int = 0, op: str | None = None) -> Iterator[ProfilingTask]:
     """An endless stream without repeats, of which any beginning is a fair sample.
 
     Each operation's kinds of layer, and its arbitrary problems, take turns as their shares say.
+    With `op`, only that operation's do.
     """
     rng, seen = random.Random(seed), set()
-    categories = _categories(backend)
+    categories = [c for c in _categories(backend) if not op or c.operation is OPERATIONS[op]]
     turns = [(0.5 / category.share, index) for index, category in enumerate(categories)]
     heapq.heapify(turns)
     while turns:

@@ -86,11 +86,16 @@ def reload() -> None:
 
 
 def tune(
-    problems: Iterable[Problem] = (), budget: float = 60, device: DeviceLike = None
+    problems: Iterable[Problem] = (),
+    budget: float = 60,
+    device: DeviceLike = None,
+    *,
+    max_error: float | None = None,
 ) -> Mapping[str, Any]:
     """Does what `kernelpick tune` does, for about `budget` seconds, and returns the report card.
 
     `problems` may be a workload, or a mapping from problems to their numbers of calls.
+    `max_error` is the error budget that they will run with.
     """
     from .selector.profiling import tuning
     from .selector.profiling.profiler import profile
@@ -102,7 +107,7 @@ def tune(
     calls = Counter(counts if isinstance(counts, Mapping) else listed)
     selector, seconds = default_selector(), tuning.profiling_share(budget)
     where, store = tuning.local_device(selector, device), selector.store()
-    curriculum = Curriculum(selector, where, calls)
+    curriculum = Curriculum(selector, where, calls, constraints=Constraints(max_error=max_error))
     profile(store, where, curriculum.everything(), seconds, shortlist=curriculum.shortlist)
     outcome = retrain(store, where.name)
     selector.reload(where)

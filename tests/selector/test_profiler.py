@@ -115,14 +115,14 @@ def test_the_budget_ends_an_endless_stream_and_a_long_problem(store, here):
     assert progress.problems == 0  # The first would take minutes.
 
 
-def test_only_what_is_missing_is_timed_beside_the_old_winner(store, here):
-    kernels = [kernel(name, np.matmul) for name in "abc"]
+def test_only_what_is_missing_is_timed_beside_the_two_old_best(store, here):
+    kernels = [kernel(name, np.matmul) for name in "abcd"]
     worker, names = Scripted(), [k.name for k in kernels]
-    for zoo in (kernels[:2], kernels[:2], kernels):
+    for zoo in (kernels[:3], kernels[:3], kernels):
         profile(store, here, [ProfilingTask(PRODUCT)], 600, kernels=zoo, worker=worker)
-    newer = [*kernels[:2], kernel("c", np.matmul, version=2)]
+    newer = [*kernels[:3], kernel("d", np.matmul, version=2)]
     profile(store, here, [ProfilingTask(PRODUCT)], 600, kernels=newer, worker=worker)
-    assert [asked for _, asked in worker.asked] == [names[:2], names[::2], names[::2]]
+    assert [asked for _, asked in worker.asked] == [names[:3], *[[*names[:2], names[3]]] * 2]
 
 
 def test_a_problem_of_a_noisy_spell_is_timed_again(store, here):

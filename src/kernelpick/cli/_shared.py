@@ -12,7 +12,7 @@ from ..kernels.errors import DataError, DeviceError
 from ..kernels.operations import problem_from_dict
 from ..kernels.problems import Problem
 from ..selector.choosing.dispatch import Selector
-from ..selector.text.figures import card_rows, held_out_caveat
+from ..selector.text.figures import card_columns, card_rows, held_out_caveat
 from ._output import echo, print_table
 from .workload import read_workloads, require_problems
 
@@ -68,7 +68,7 @@ def print_card(device: Device, card: Mapping[str, Any]) -> None:
     if not card["tested"]:
         echo("There are too few layers to hold any out.")
         return
-    columns = {"all": card} | (dict(card["ops"]) if len(card["ops"]) > 1 else {})
+    columns = card_columns(card)
     print_table(["", *columns], card_rows(list(columns.values())), range(1, len(columns) + 1))
     echo(f"The best single kernel: {card['best_single_kernel']}")
     if caveat := held_out_caveat(device, card):

@@ -10,12 +10,15 @@ import typer
 from rich import progress as bars
 from rich.console import Console
 
+from ..kernels.constraints import DEFAULT, Constraints
 from ..kernels.devices import Device
+from ..kernels.errors import NoKernelError
 from ..kernels.problems import Problem
+from ..selector.choosing.choice import Choice
 from ..selector.choosing.dispatch import Selector
 from ..selector.store.records import times_of
 from ..selector.text.terminal import printable
-from ..selector.training.gain import gain_over_vendor
+from ..selector.training.gain import gain_over_default, gain_over_vendor
 from ._output import echo
 from ._shared import DeviceName, print_outcome, read_problems
 from .workload import Layout, Sizes
@@ -34,6 +37,9 @@ Seed = Annotated[int, typer.Option(help="Of the sampler that draws problems arou
 Cluster = Annotated[
     str | None, typer.Option("--ray", metavar="ADDRESS", help="Profile on a Ray cluster.")
 ]
+MaxError = Annotated[
+    float | None, typer.Option(help="The error budget that the workload will run with.")
+]
 
 _MOST_NAMED = 5
 
@@ -50,20 +56,24 @@ def tune(
     ray: Cluster = None,
     size: Sizes = None,
     layout: Layout = None,
+    max_error: MaxError = None,
 ) -> None:
     """Profile this device, train its model, and print the report card."""
+    limits = Constraints(max_error=max_error)
     selector, calls = Selector(), read_problems(workloads or [], size, layout)
-    if if_needed and (model := selector.model(device)) and model.device == selector.device(device):
+    model = selector.model(device) if if_needed else None
+    if model and model.device.name == selector.device(device).name:
         echo(f"{model.device.name} has a model.")
         return
     from ..selector.profiling.tuning import profiling_share
     from ..selector.training.promotion import retrain
 
-    for timed in _profile(selector, device, calls, profiling_share(budget), seed, ray, suites=True):
+    seconds = profiling_share(budget)
+    for timed in _profile(selector, device, calls, limits, seconds, seed, ray, suites=True):
         with Console(stderr=True).status("Training"):
             outcome = retrain(selector.store(), timed.name)
         print_outcome(outcome)
-        _print_gain(selector, timed, calls)
+        _print_gain(selector, timed, calls, limits)
 
 
 @app.command()
@@ -75,21 +85,24 @@ def profile(
     ray: Cluster = None,
     size: Sizes = None,
     layout: Layout = None,
+    max_error: MaxError = None,
 ) -> None:
     """Check and time kernels: on a workload, or else on the built-in suites."""
     from ..selector.profiling.tuning import check_budget
 
+    limits = Constraints(max_error=max_error)
     selector, calls = Selector(), read_problems(workloads or [], size, layout)
     for timed in _profile(
-        selector, device, calls, check_budget(budget), seed, ray, suites=not calls
+        selector, device, calls, limits, check_budget(budget), seed, ray, suites=not calls
     ):
-        _print_gain(selector, timed, calls)
+        _print_gain(selector, timed, calls, limits)
 
 
 def _profile(
     selector: Selector,
     device: str | None,
     calls: Mapping[Problem, int],
+    limits: Constraints,
     seconds: float,
     seed: int,
     ray: str | None,
@@ -102,7 +115,7 @@ def _profile(
     store = selector.store()
 
     def tasks_for(where: Device) -> Iterable["ProfilingTask"]:
-        curriculum = Curriculum(selector, where, calls, seed)
+        curriculum = Curriculum(selector, where, calls, seed, limits)
         return curriculum.everything() if suites else curriculum.workload()
 
     def shortlist(where: Device) -> "Shortlist":
@@ -164,11 +177,23 @@ def _print_progress(device: Device, progress: "Progress") -> None:
         echo(f"and {len(lines) - _MOST_NAMED} more; `kernelpick export` lists failures", err=True)
 
 
-def _print_gain(selector: Selector, device: Device, calls: Mapping[Problem, int]) -> None:
-    if calls:
-        selector.reload(device)
-        state = selector.state(device)
-        choices = {
-            p: selector.select(p, device) for p in calls if times_of(state.timings.get(p, ()))
-        }
-        echo(gain_over_vendor(state, choices, calls))
+def _print_gain(
+    selector: Selector, device: Device, calls: Mapping[Problem, int], limits: Constraints
+) -> None:
+    if not calls:
+        return
+    selector.reload(device)
+    state = selector.state(device)
+
+    def choices_within(constraints: Constraints) -> dict[Problem, Choice]:
+        choices = {}
+        for problem in calls:
+            if times_of(state.timings.get(problem, ())):
+                with contextlib.suppress(NoKernelError):
+                    choices[problem] = selector.select(problem, device, constraints)
+        return choices
+
+    choices = choices_within(limits)
+    echo(gain_over_vendor(state, choices, calls, limits))
+    if limits.max_error is not None:
+        echo(gain_over_default(state, choices, choices_within(DEFAULT), calls, limits.max_error))
