@@ -3,9 +3,11 @@
 The test runs this as a program, in an environment that keeps Ray on loopback.
 """
 
+import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -24,6 +26,12 @@ PROBLEMS = [Matmul(m, 24, 16) for m in range(1, 13)]
 RAISING = Matmul(50, 24, 16)
 # With no accelerator to count, Ray asks no cloud's metadata server about one.
 NODE = {"node_ip_address": "127.0.0.1", "num_gpus": 0, "resources": {"TPU": 0}}
+AGENT_PORTS = (
+    "metrics_agent_port",
+    "metrics_export_port",
+    "dashboard_agent_listen_port",
+    "runtime_env_agent_port",
+)
 
 
 def main(folder):
@@ -32,7 +40,8 @@ def main(folder):
     os.environ["OMP_NUM_THREADS"] = "1"  # As `ray up` does. The first node must not heed it.
     for threads in (2, 1, 1):
         os.environ["KERNELPICK_THREADS"] = "" if threads == 2 else "1"
-        nodes[cluster.add_node(num_cpus=2, include_dashboard=False, **NODE).node_id] = threads
+        node = cluster.add_node(num_cpus=2, include_dashboard=False, **NODE, **agent_ports())
+        nodes[node.node_id] = threads
     del os.environ["KERNELPICK_THREADS"]
     doomed = next(n for n in cluster.worker_nodes if nodes[n.node_id] == 1)
     calls, killed, waited_for = [], [], spreading._RemoteWorker._result
@@ -95,6 +104,14 @@ def main(folder):
         "warnings": [str(warning.message) for warning in caught],
     }
     (folder / "report.json").write_text(json.dumps(report))
+
+
+def agent_ports():
+    """Free ports for a node's agents. Left to choose their own, they have a fixed 15 seconds to
+    report each, and on a busy machine the node then dies as it starts."""
+    with contextlib.ExitStack() as held:
+        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in AGENT_PORTS]
+        return {name: s.getsockname()[1] for name, s in zip(AGENT_PORTS, sockets, strict=True)}
 
 
 def addresses():
