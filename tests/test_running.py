@@ -308,3 +308,23 @@ P = kp.Conv2d(X.shape, W.shape)
 def test_bad_input_names_its_cause(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize("into_out", [False, True])
+@pytest.mark.parametrize(
+    ("m", "k", "n", "posed"),
+    [
+        (40, 30, 1, kp.Matmul(6, 40, 30, trans_b=True)),
+        (520, 512, 4, kp.Matmul(24, 520, 512, trans_b=True)),
+        (40, 30, 4, kp.Matmul(40, 4, 30, 6)),
+    ],
+)
+def test_a_stack_that_shares_a_is_one_product_where_that_pays(m, k, n, posed, into_out):
+    rng = np.random.default_rng(0)
+    a, b = rng.random((m, k), np.float32), rng.random((2, 3, k, n), np.float32)
+    out = np.full((2, 3, m, n), np.nan, np.float32) if into_out else None
+    with kp.record() as workload:
+        c = kp.matmul(a, b, out)
+    assert workload.counts == {posed: 1}
+    assert c is out if into_out else c.flags.c_contiguous
+    np.testing.assert_allclose(c, a.astype(np.float64) @ b, rtol=1e-5)

@@ -12,7 +12,7 @@ from .kernels.errors import NoKernelError
 from .kernels.fields import Fields
 from .kernels.kernel import Array, Kernel
 from .kernels.operations import OPERATIONS, Conv2d, Matmul, checked_problem, make_plan
-from .kernels.operations.matmul.broadcasting import broadcast
+from .kernels.operations.matmul.broadcasting import Broadcast, broadcast
 from .kernels.plans import Plan, borrow_out
 from .kernels.problems import PaddingLike, PairLike, Problem, Shape
 from .kernels.strides import dense_strides, has_strides, is_transposed, layout_of
@@ -123,31 +123,57 @@ def matmul(
     backend = registry.backend_of(a)
     with backend.scope(a):
         left, right = backend.borrow(a, "a"), backend.borrow(b, "b")
-        shape, left, right = _as_stacks(backend, left, right, fold=kernel is None)
+        shapes = broadcast(left.shape, right.shape)
+        shape, turned = shapes.output, kernel is None and shapes.folds_a
+        if turned:
+            left, right = _turned(backend, shapes, left, right)
+        else:
+            left, right = _as_stacks(backend, shapes, left, right, fold=kernel is None)
         (batch, m, k), n, dtype = left.shape, right.shape[2], backend.dtype(left)
         problem = _product(m, n, k, batch, is_transposed(left), is_transposed(right), dtype)
         here = backend.device()
         chosen = _kernel_for(problem, here, constraints, kernel, one_shot=True)
         run = (_kept_plan if backend.name == "cpu" else make_plan)(chosen, problem, here)
-        if out is None:
+        target = None if out is None else borrow_out(backend, out, "matmul", shape, dtype)
+        if turned and shapes.n > 1:
+            result = run(left, right).reshape(*shapes.stack, shapes.n, shapes.m).swapaxes(-1, -2)
+            if target is None:
+                return backend.lend(_dense(backend, result), a)
+            backend.copy(target, result)
+        elif target is None:
             return backend.lend(run(left, right).reshape(shape), a)
-        target = borrow_out(backend, out, "matmul", shape, dtype)
-        if has_strides(target, dense_strides(shape, target.itemsize)):
+        elif has_strides(target, dense_strides(shape, target.itemsize)):
             run(left, right, target.reshape(problem.output))
         else:
             backend.copy(target, run(left, right).reshape(shape))
         return out
 
 
-def _as_stacks(backend: Backend, a: Array, b: Array, fold: bool) -> tuple[Shape, Array, Array]:
-    """The result's shape, and both operands with three axes. With `fold`, a batch that shares `b`
-    becomes one tall product, where that takes no copy."""
-    shapes = broadcast(a.shape, b.shape)
+def _turned(backend: Backend, shapes: Broadcast, a: Array, b: Array) -> tuple[Array, Array]:
+    """The operands of the one product that gives a stack's results transposed, if it `folds_a`."""
+    columns = _dense(backend, b.swapaxes(-1, -2)).reshape(1, shapes.batch * shapes.n, shapes.k)
+    return columns, a.reshape(1, shapes.m, shapes.k).swapaxes(1, 2)
+
+
+def _dense(backend: Backend, array: Array) -> Array:
+    strides = dense_strides(array.shape, array.itemsize)
+    if has_strides(array, strides):
+        return array
+    copy = backend.empty(array.shape, strides, backend.dtype(array))
+    backend.copy(copy, array)
+    return copy
+
+
+def _as_stacks(
+    backend: Backend, shapes: Broadcast, a: Array, b: Array, fold: bool
+) -> tuple[Array, Array]:
+    """Both operands with three axes. With `fold`, a batch that shares `b` becomes one tall
+    product, where that takes no copy."""
     shared = fold and shapes.stack and shapes.shares_b
     if shared and has_strides(a, dense_strides(a.shape, a.itemsize)):
         shapes = shapes.folded()
     left = _stacked(backend, a, shapes.left, shapes.stack)
-    return shapes.output, left, _stacked(backend, b, shapes.right, shapes.stack)
+    return left, _stacked(backend, b, shapes.right, shapes.stack)
 
 
 def _stacked(backend: Backend, array: Array, shape: Shape, stack: Shape) -> Array:

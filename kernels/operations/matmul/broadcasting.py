@@ -36,6 +36,18 @@ class Broadcast(NamedTuple):
         m, n, k = self.batch * self.m, self.n, self.k
         return Broadcast(m, n, k, (), (m, k), (k, n), self.output)
 
+    @property
+    def folds_a(self) -> bool:
+        """Whether the stack shares `a`, and is quicker as one product: the columns of every `b` as
+        the rows of a tall matrix, times `a` transposed.
+
+        With more than one column each, `b` and the result must be transposed too. That pays only
+        for a few columns and a large `a`, which every product would read anew.
+        """
+        if self.batch < 2 or math.prod(self.left[:-2]) > 1:
+            return False
+        return self.n == 1 or (0 < self.n <= 32 and min(self.m, self.k) >= 512)
+
 
 @functools.lru_cache(256)
 def broadcast(a: Shape, b: Shape) -> Broadcast:
