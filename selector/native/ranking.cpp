@@ -34,6 +34,7 @@ Ranking::Ranking(const Chooser& chooser, const Problem& problem, Request request
   problem.describe(features, std::max(chooser.home.threads, 1));
   const Row row(features.values, features.count);
   score_candidates(chooser.ranker->scores(row));
+  score_newcomers();
   best_ms_ = chooser.ranker->best_ms(row, problem.flops, problem.bytes);
   covered_ = chooser.ranker->covers(row);
 }
@@ -48,6 +49,32 @@ void Ranking::score_candidates(const std::vector<double>& scores) {
     // An arithmetic that the caller has not asked for is no rival, and has no say in the confidence.
     if (candidate.counterpart && !allows(candidate)) continue;
     scored_.push_back({&candidate, scores[learnt->column] * (learnt == &candidate ? 1 : speedup(candidate)), learnt});
+  }
+}
+
+// A kernel of ours that is newer than the model takes the lead that the estimates give it over the
+// model's favourite, if that lead is too wide to be their error. A model that knows less than half
+// of the algorithms was made to choose among just those.
+void Ranking::score_newcomers() {
+  constexpr double kSureLead = 1.3;
+  const Device& device = eligibility_.device;
+  if (device.backend != "cpu") return;  // Other estimates are too rough.
+  std::optional<Scored> favourite;
+  double to_beat = 0;
+  for (const Candidate& candidate : eligibility_.candidates()) {
+    if (candidate.column >= 0 || !candidate.kernel || (candidate.counterpart && candidate.counterpart->column >= 0)) continue;
+    if (candidate.kernel->family == "vendor" || candidate.kernel->family == "custom" || !allows(candidate)) continue;
+    if (!favourite) {
+      const auto& all = eligibility_.candidates();
+      const std::size_t algorithms = std::count_if(all.begin(), all.end(), [](const Candidate& each) { return !each.counterpart; });
+      if (2 * chooser_.ranker->kernels.size() < algorithms) return;
+      for (const Scored& each : scored_)
+        if ((!favourite || each.score > favourite->score) && allows(*each.candidate)) favourite = each;
+      if (!favourite || favourite->candidate->kernel->family == "custom") return;
+      to_beat = favourite->candidate->kernel->estimate_ms(problem_, device);
+    }
+    if (const double lead = to_beat / candidate.kernel->estimate_ms(problem_, device); lead > kSureLead)
+      scored_.push_back({&candidate, favourite->score * lead, favourite->learnt});
   }
 }
 

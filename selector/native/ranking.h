@@ -71,6 +71,7 @@ class Ranking {
   double correction(const Candidate&) const;
   double speedup(const Candidate&) const;
   void score_candidates(const std::vector<double>& scores);
+  void score_newcomers();
 
   double confidence(const Scored&) const;
 

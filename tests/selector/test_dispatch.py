@@ -86,6 +86,17 @@ def test_every_kernel_is_accounted_for(store, here, layer, model, limits):
     assert kp.select(layer, **limits).kernel == choice.kernel
 
 
+def test_a_kernel_that_the_model_never_saw_needs_a_wide_lead(here, model_scoring):
+    known = {name: 0.1 for name in registry.kernels("cpu", "conv2d") if ".segments." not in name}
+    scores = known | {"cpu.implicit_gemm.b96.pixels": 0.9}
+    selector = Selector.from_model(model_scoring(here, scores))
+    signal = kp.Conv2d((1, 128, 1, 4096), (128, 128, 1, 11), padding="same", layout="nhwc")
+    choice = selector.select(signal)
+    assert ".segments." in choice.kernel and choice.out_of_distribution
+    pointwise = dataclasses.replace(signal, weight=(128, 128, 1, 1))
+    assert selector.select(pointwise).kernel == "cpu.implicit_gemm.b96.pixels"
+
+
 def test_when_nothing_may_run_the_error_says_why(layer):
     with pytest.raises(kp.NoKernelError, match=r"are ruled out .*exceeds max_error=0"):
         kp.select(layer, max_error=0)
