@@ -11,8 +11,10 @@ namespace {
 
 using V = Vec<float>;
 constexpr int L = kLanes<float>;
-constexpr Index kKC = 256;
+constexpr Index kKC = MeasuredRows::kMostDepth;
 constexpr Index kMostHalo = 96;
+// Rows are rounded a vector's worth of tiles at a time. This far apart are their positions.
+constexpr Index kMeasuredStep = odd_pitch<float>(L * MeasuredRows::kPitch);
 
 struct Tuning {
   Index block;  // Tiles.
@@ -52,6 +54,8 @@ struct LineTransforms {
   Index outputs, taps, positions;
   double amplification;
   void (*input)(const Conv2d&, const Lines&, Range tiles, const float* x, float* to, Index pitch, Index step);
+  // The same for some channels of at most L tiles, each times its equaliser.
+  void (*measured_input)(const Conv2d&, const Lines&, Range tiles, const float* x, Range channels, const float* equalisers, const MeasuredRows&);
   void (*output)(const Conv2d&, const Lines&, Range tiles, const float* from, Index pitch, Index step, Index width,
                  const Output<float>&);
   // Reads `taps` rows of `pitch` weights, of which those after the first `present` are zeros.
@@ -60,29 +64,57 @@ struct LineTransforms {
 
 template <class F>
 struct Along {
-  static void input(const Conv2d& g, const Lines& lines, Range tiles, const float* x, float* to, Index pitch, Index step) {
-    const Index channels = g.c, gap = g.dilation_w;
-    Index known = -1, width = 0;
-    const float* pixels = nullptr;
+  // For each tile, calls use(index, channel within `channels`, part, inputs) for each vector of channels, and then done(index).
+  template <class Use, class Done>
+  static KP_INLINE void each_input(const Conv2d& g, const Lines& lines, Range tiles, const float* x, Range channels, const Use& use, const Done& done) {
+    const Index pixel = g.c, gap = g.dilation_w, count = channels.size();
+    Index known = -1, width = 0, start = 0;
     lines.each(tiles, [&](Index i, Index line, Index first) KP_LAMBDA {
       if (line != known) {
         const Index h = line % g.out_h - g.pad_top;
-        known = line, width = inside(h, g.h) ? g.w : 0, pixels = x + (line / g.out_h * g.h + h) * g.w * channels;
+        known = line, width = inside(h, g.h) ? g.w : 0, start = (line / g.out_h * g.h + h) * g.w * pixel + channels.begin;
       }
       const Index left = first - g.pad_left;
-      const auto transform = [&](auto checked, Index c, auto part) KP_LAMBDA {
-        V in[F::kInputs], out[F::kProducts];
-        const float* source = pixels + left * channels + c;
-        KP_UNROLL for (int j = 0; j < F::kInputs; ++j, source = opaque(source + gap * channels))
-          in[j] = !checked || inside(left + j * gap, width) ? in_register(part.load(source)) : V{};
-        F::input(in, out);
-        float* target = to + i * pitch + c;
-        KP_UNROLL for (int j = 0; j < F::kProducts; ++j, target = opaque(target + step)) store(target, out[j]);
+      const auto read = [&](auto checked, Index c, auto part) KP_LAMBDA {
+        V in[F::kInputs];
+        Index at = start + left * pixel + c;
+        KP_UNROLL for (int j = 0; j < F::kInputs; ++j, at = opaque(at + gap * pixel))
+          in[j] = !checked || inside(left + j * gap, width) ? in_register(part.load(x + at)) : V{};
+        use(i, c, part, in);
       };
       Index c = 0;
       if (left >= 0 && left + (F::kInputs - 1) * gap < width)
-        for (; c + L <= channels; c += L) transform(std::false_type{}, c, Whole<float>{});
-      for (; c < channels; c += L) transform(std::true_type{}, c, Part<float>(channels - c));
+        for (; c + L <= count; c += L) read(std::false_type{}, c, Whole<float>{});
+      for (; c < count; c += L) read(std::true_type{}, c, Part<float>(count - c));
+      done(i);
+    });
+  }
+
+  static void input(const Conv2d& g, const Lines& lines, Range tiles, const float* x, float* to, Index pitch, Index step) {
+    const auto transform = [&](Index i, Index c, auto, const V* in) KP_LAMBDA {
+      V out[F::kProducts];
+      F::input(in, out);
+      float* target = to + i * pitch + c;
+      KP_UNROLL for (int j = 0; j < F::kProducts; ++j, target = opaque(target + step)) store(target, out[j]);
+    };
+    each_input(g, lines, tiles, x, {0, g.c}, transform, [](Index) {});
+  }
+
+  static void measured_input(const Conv2d& g, const Lines& lines, Range tiles, const float* x, Range channels, const float* equalisers,
+                             const MeasuredRows& to) {
+    float* const values = to.values;
+    V *const squares = to.squares, sums[F::kProducts] = {};
+    const auto transform = [&](Index i, Index c, auto part, const V* in) KP_LAMBDA {
+      const V equaliser = part.load(equalisers + channels.begin + c);
+      V out[F::kProducts];
+      F::input(in, out);
+      KP_UNROLL for (int j = 0; j < F::kProducts; ++j) {
+        const V value = out[j] * equaliser;
+        store(values + j * kMeasuredStep + i * MeasuredRows::kPitch + c, value), sums[j] += value * value;
+      }
+    };
+    each_input(g, lines, tiles, x, channels, transform, [&](Index i) KP_LAMBDA {
+      KP_UNROLL for (int j = 0; j < F::kProducts; ++j) squares[j * L + i] = sums[j], sums[j] = V{};
     });
   }
 
@@ -126,7 +158,12 @@ struct Along {
     }
   }
 
-  static constexpr LineTransforms kAll = {F::kOutputs, F::kTaps, F::kProducts, F::kAmplification, input, output, filter};
+  static LineTransforms transforms() {
+    LineTransforms all{F::kOutputs, F::kTaps, F::kProducts, F::kAmplification, input, nullptr, output, filter};
+    // A larger transform would magnify the rounding to int16 past any useful budget.
+    if constexpr (F::kAmplification < 6) all.measured_input = measured_input;
+    return all;
+  }
 };
 
 // There is a matrix of weights for each position and segment, in that order. The last position's
@@ -136,7 +173,7 @@ Index matrices(const Conv2d& p, const LineTransforms& tile) {
   return tile.positions * segments - (segments > 1 && p.s % tile.taps);
 }
 
-PairedShape paired_shape(const Conv2d& p, const LineTransforms& tile) { return {1, p.c, p.k, matrices(p, tile), kKC}; }
+PairedShape paired_shape(const Conv2d& p, const LineTransforms& tile) { return {1, p.c, p.k, matrices(p, tile), kKC, true}; }
 
 class Segmented final : public ConvAlgorithm<float> {
  public:
@@ -149,15 +186,16 @@ class Segmented final : public ConvAlgorithm<float> {
         filters_(g, matrices_, [&](float* panel, Index pitch, Index c, const float* taps) { place(panel, pitch, c, taps); }, paired_),
         grid_(Grid::over(lines_.count(g.n * g.out_h), filters_.count(), g.threads, tuning.by_channels)),
         block_(std::min(tuning.block, lines_.count(g.n * g.out_h))),
-        float_pitch_(round_up(g.c, L)),
-        input_pitch_(paired_ ? paired_->row_size() : float_pitch_),
+        input_pitch_(paired_ ? paired_->row_size() : round_up(g.c, L)),
         input_step_(odd_pitch<float>((block_ + lines_.halo) * input_pitch_)),
-        unrounded_step_(odd_pitch<float>(L * float_pitch_)),
+        norm_step_(round_up(block_ + lines_.halo, L)),
         product_pitch_(filters_[0].pitch),
         product_step_(odd_pitch<float>(block_ * product_pitch_)),
         inputs_(layout_.add<float>(tile.positions * input_step_)),
-        unrounded_(layout_.add<float>(paired_ ? tile.positions * unrounded_step_ : 0)),
-        products_(layout_.add<float>(tile.positions * product_step_)) {}
+        unrounded_(layout_.add<float>(paired_ ? tile.positions * kMeasuredStep : 0)),
+        products_(layout_.add<float>(tile.positions * product_step_)),
+        squares_(layout_.add<V>(paired_ ? tile.positions * L : 0)),
+        norms_(layout_.add<Pair>(paired_ ? tile.positions * paired_->slices() * norm_step_ : 0)) {}
 
   Index workspace() const override { return grid_.size() * layout_.bytes(); }
 
@@ -168,7 +206,10 @@ class Segmented final : public ConvAlgorithm<float> {
       std::byte* mine = scratch + thread * layout_.bytes();
       const auto& panel = filters_[cell.panel];
       if (cell.fresh) transform_inputs(x, {cell.rows.begin, cell.rows.end + lines_.halo}, mine);
-      multiply_positions(inputs_.in(mine) + panel.group * g.group_c(), cell, products_.in(mine), upcoming(x, output, cell.rows));
+      Runs upcoming;
+      list_memory(x, output, cell, upcoming);
+      upcoming.cut(matrices_);
+      multiply_positions(cell, upcoming, mine);
       tile_.output(g, lines_, cell.rows, products_.in(mine), product_pitch_, product_step_, panel.width, output.at(0, panel.first));
     });
   }
@@ -186,41 +227,44 @@ class Segmented final : public ConvAlgorithm<float> {
 
   void transform_inputs(const float* x, Range tiles, std::byte* scratch) const {
     if (!paired_) return tile_.input(g, lines_, tiles, x, inputs_.in(scratch), input_pitch_, input_step_);
-    // Rows are rounded a vector's worth at a time, soon after their transform.
-    float* unrounded = unrounded_.in(scratch);
-    Pair* to = reinterpret_cast<Pair*>(inputs_.in(scratch));
-    for (Index first = tiles.begin; first < tiles.end; first += L, to += L * input_pitch_) {
-      const Range some{first, std::min(tiles.end, first + L)};
-      tile_.input(g, lines_, some, x, unrounded, float_pitch_, unrounded_step_);
-      for (Index position = 0; position < tile_.positions; ++position)
-        paired_->pack_rows(to + position * input_step_, input_pitch_, {unrounded + position * unrounded_step_, float_pitch_},
-                           some.size(), filters_.pairs());
-    }
+    const MeasuredRows room{unrounded_.in(scratch), squares_.in(scratch)};
+    for (Index done = 0; done < tiles.size(); done += L)
+      for (Index slice = 0; slice < paired_->slices(); ++slice) {
+        const Range some{tiles.begin + done, std::min(tiles.end, tiles.begin + done + L)};
+        tile_.measured_input(g, lines_, some, x, paired_->channels_of(slice), paired_->equalisers(filters_.pairs()), room);
+        for (Index position = 0; position < tile_.positions; ++position)
+          paired_->pack_measured(reinterpret_cast<Pair*>(inputs_.in(scratch)) + position * input_step_ + done * input_pitch_, input_pitch_,
+                                 norms_of(position, scratch) + slice * norm_step_ + done,
+                                 {room.values + position * kMeasuredStep, room.squares + position * L}, some.size(), slice);
+      }
   }
 
-  // The memory under the block that follows `tiles`, as far as its line goes.
-  Runs upcoming(const float* x, const Output<float>& output, Range tiles) const {
-    Runs runs;
-    if (grid_.across > 1 || g.out_h != g.h || g.dilation_w > tiles.size()) return runs;
-    const Index line = tiles.end / lines_.per_line, first = lines_.axis.first_output(tiles.end % lines_.per_line);
-    const Index size = tiles.size() * tile_.outputs, unread = first + (g.s - 1) * g.dilation_w - g.pad_left;
-    const Index at = (line * g.out_w + first) * g.k, results = std::min(size, g.out_w - first) * g.k;
-    runs.add(x + (line * g.w + unread) * g.c, std::min(size, g.w - unread) * g.c);
+  Pair* norms_of(Index position, std::byte* scratch) const { return norms_.in(scratch) + position * paired_->slices() * norm_step_; }
+
+  // What to fetch during a cell's products, as far as its line goes: with the first panel the block's
+  // results, and with the last the next block's inputs.
+  void list_memory(const float* x, const Output<float>& output, Cell cell, Runs& runs) const {
+    if (grid_.across > 1 || g.out_h != g.h || g.dilation_w > cell.rows.size()) return;
+    const Index line = cell.rows.begin / lines_.per_line, first = lines_.axis.first_output(cell.rows.begin % lines_.per_line);
+    const Index size = cell.rows.size() * tile_.outputs, unread = first + size + (g.s - 1) * g.dilation_w - g.pad_left;
+    const Index at = (line * g.out_w + first) * g.k, results = cell.panel ? 0 : std::min(size, g.out_w - first) * g.k;
     runs.add(output.c + at, results);
     if (output.residual) runs.add(output.residual + at, results);
-    return runs;
+    if (cell.panel + 1 == filters_.count()) runs.add(x + (line * g.w + unread) * g.c, std::min(size, g.w - unread) * g.c);
   }
 
-  void multiply_positions(const float* inputs, Cell cell, float* products, const Runs& upcoming) const {
+  void multiply_positions(Cell cell, Runs& upcoming, std::byte* scratch) const {
     const auto& panel = filters_[cell.panel];
     const Index channels = g.group_c(), count = cell.rows.size();
     for (Index matrix = 0, position = 0, segment = 0; matrix < matrices_; ++matrix) {
-      const float* a = inputs + position * input_step_ + segment * lines_.axis.phases() * input_pitch_;
-      Output<float> sums{products + position * product_step_, product_pitch_};
+      const Index first = segment * lines_.axis.phases();
+      const float* a = inputs_.in(scratch) + position * input_step_ + first * input_pitch_ + panel.group * channels;
+      Output<float> sums{products_.in(scratch) + position * product_step_, product_pitch_};
       sums.cached = true, sums.accumulate = segment > 0;
-      Ahead wanted = upcoming.piece(cell.panel * matrices_ + matrix, filters_.count() * matrices_);
+      Ahead wanted = upcoming.take();
       if (paired_) {
-        paired_->multiply(count, {reinterpret_cast<const Pair*>(a), input_pitch_, wanted}, filters_.pairs(), cell.panel, matrix, sums);
+        paired_->multiply(count, {reinterpret_cast<const Pair*>(a), input_pitch_, wanted}, filters_.pairs(), cell.panel, matrix, sums,
+                          {norms_of(position, scratch) + first, 1, norm_step_});
       } else {
         for (const Range slice : Blocks({0, channels}, kKC)) {
           const Panel<float> b{filters_.row(panel, matrix * channels + slice.begin), slice.size(), panel.pitch};
@@ -240,9 +284,11 @@ class Segmented final : public ConvAlgorithm<float> {
   std::optional<PairedProduct> paired_;
   Filters<float> filters_;
   Grid grid_;
-  Index block_, float_pitch_, input_pitch_, input_step_, unrounded_step_, product_pitch_, product_step_;
+  Index block_, input_pitch_, input_step_, norm_step_, product_pitch_, product_step_;
   Layout layout_;
   Slot<float> inputs_, unrounded_, products_;
+  Slot<V> squares_;
+  Slot<Pair> norms_;
 };
 
 class SegmentedKernel final : public ConvKernel {
@@ -291,7 +337,7 @@ class SegmentedKernel final : public ConvKernel {
   double scratch(const Conv2d& p, const Machine& machine) const override {
     const double block = std::min(tuning_.block, lines(p).count(p.n * p.out_h));
     const double row = rounds() ? paired_bytes(machine, paired_shape(p, tile_)) / machine.itemsize : machine.padded(p.c);
-    const double unrounded = rounds() ? machine.block_bytes(machine.lanes * machine.padded(p.c)) : 0;
+    const double unrounded = rounds() ? machine.block_bytes(machine.lanes * (kKC + 2 * machine.lanes + ceil_div(p.c, kKC))) : 0;
     const double width = std::min(panel_width(precision, machine), machine.padded(p.group_k()));
     return tile_.positions * (machine.block_bytes((block + lines(p).halo) * row) + machine.block_bytes(block * width) + unrounded);
   }
@@ -305,7 +351,7 @@ class SegmentedKernel final : public ConvKernel {
     const double rows = double(across) * (count + blocks * lines(p).halo) * tile_.positions;
     const double each_vector = 1 + 0.15 * tile_.positions;
     const double transforms = each_vector * (rows * machine.vectors(p.c) + double(count) * tile_.positions * p.groups * machine.vectors(p.group_k()));
-    const double rounding = rounds() ? rows * (pairing_cycles(precision, machine, shape) - 15) : 0;
+    const double rounding = rounds() ? rows * pairing_cycles(precision, machine, shape) : 0;
     const double weights = packed_weights(p, machine) * (rounds() ? 2 : machine.itemsize), own = scratch(p, machine);
     return overlapped(products, machine.weight_cycles(weights, blocks, weights + own)) + transforms + rounding +
            machine.stream_cycles(blocks * across * own, own);
@@ -320,17 +366,12 @@ class SegmentedKernel final : public ConvKernel {
 }  // namespace
 
 void add_winograd_segments(Catalog& catalog) {
-  const auto add = [&](const LineTransforms& tile, bool also_int16) {
+  for (const LineTransforms& tile : {Along<Transform<6, 3>>::transforms(), Along<Transform<4, 4>>::transforms(),
+                                     Along<Transform<5, 7>>::transforms(), Along<Transform<6, 6>>::transforms()})
     for (const Tuning tuning : {Tuning{48, false}, Tuning{48, true}}) {
       catalog.add<SegmentedKernel>(tile, tuning, Precision::full);
-      if (also_int16) catalog.add<SegmentedKernel>(tile, tuning, Precision::int16);
+      if (tile.measured_input) catalog.add<SegmentedKernel>(tile, tuning, Precision::int16);
     }
-  };
-  add(Along<Transform<6, 3>>::kAll, true);
-  add(Along<Transform<4, 4>>::kAll, true);
-  // These would magnify the rounding to int16 past any useful budget.
-  add(Along<Transform<5, 7>>::kAll, false);
-  add(Along<Transform<6, 6>>::kAll, false);
 }
 
 }  // namespace kp::KP_ISA
