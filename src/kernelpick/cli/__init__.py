@@ -29,7 +29,7 @@ def command() -> typer.Typer:
             bool, typer.Option("--version", callback=_show_version, help="Print the version.")
         ] = False,
     ) -> None:
-        """Picks the fastest convolution or matrix-product kernel for any shape, and runs it."""
+        """Picks the fastest kernel for a neural network's layer of any shape, and runs it."""
 
     for module in pkgutil.iter_modules(__path__):
         if not module.name.startswith("_"):

@@ -68,7 +68,7 @@ def workload(
     size: Sizes = None,
     layout: Layout = None,
 ) -> None:
-    """List the convolutions and products in a model or a log, with their numbers of calls."""
+    """List the problems in a model or a log, with their numbers of calls."""
     from ..selector.workloads.summary import summary
 
     found = read_workloads(files, size, layout)
