@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -161,6 +162,23 @@ def test_its_methods_can_replace_the_models(ran):
         model.forward, model.generate = fast.forward, fast.generate
     assert_same_logits(model, twin, inputs)
     assert ran
+
+
+def test_a_loop_of_the_users_own_is_not_traced_and_keeps_its_state(ran):
+    model = built()
+    twin, fast, inputs = copy.deepcopy(model), optimize(model), prompt(model, 2)
+    traces, norm = counters["stats"]["unique_graphs"], model.transformer.ln_f
+
+    def counting(self, x):
+        self.calls += 1
+        return nn.LayerNorm.forward(self, x)
+
+    norm.calls, norm.forward = 0, types.MethodType(counting, norm)
+    model.forward = fast.forward
+    options = {"output_hidden_states": True, "return_dict_in_generate": True, "max_new_tokens": 3}
+    got, wanted = (each.generate(**inputs, **options).hidden_states for each in (model, twin))
+    torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
+    assert (norm.calls, len(ran), counters["stats"]["unique_graphs"]) == (3, 3 * 9, traces)
 
 
 def test_what_stays_with_pytorch_is_warned_of():

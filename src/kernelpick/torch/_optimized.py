@@ -14,7 +14,7 @@ from ..kernels.constraints import Constraints
 from ..kernels.errors import OperandError
 from ._compiler import options_of
 from ._explain import LayerReport, describe_error, format_table, report_layers
-from ._generating import Generate
+from ._generating import Generate, has_cache
 from ._gradients import Inputs, copied, differentiable, is_observed, is_plain, state_of
 from ._tiny import elements, tiny_elements
 from ._tracing import Tracer
@@ -171,10 +171,15 @@ class Optimized(nn.Module):  # type: ignore[misc]
         self._model_forward = _own_forward(model) or model.forward
         self._tracer = Tracer(model, self._model_forward, constraints)
         self._example, self._constraints, self._file = example, constraints, file
+        self._generate: Generate | None = None
         method = getattr(model, "generate", None)
         if callable(method) and not isinstance(method, nn.Module):
             own = functools.partial(_own_forward, model)
-            self.generate = Generate(model, constraints, own, file)
+            self.generate = self._generate = Generate(model, constraints, own, file)
+            # Hugging Face's code reads from the signature of `forward` what to pass to it.
+            forward: Any = functools.partial(self.forward)
+            forward.__signature__ = inspect.signature(self._model_forward)
+            vars(self)["forward"] = forward
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["__wrapped__"], name)
@@ -204,6 +209,8 @@ class Optimized(nn.Module):  # type: ignore[misc]
         return model if _installed_in(model) is None else self._model_forward
 
     def _infer(self, args: Any, kwargs: Any) -> Any:
+        if self._generate and has_cache(args, kwargs):
+            return self._generate.step(*args, **kwargs)
         result = self._tracer(self._original(), args, kwargs)
         if self._file:
             self._file.release_if_due()
