@@ -66,10 +66,12 @@ struct PythonRunner {
     return arrays[count - 1];
   }
 
-  // The address and size of its prepared weights.
-  std::array<std::pair<std::uintptr_t, Index>, 1> spans() const {
-    const Weights& weights = *nb::cast<const SharedWeights&>(shared).weights;
-    return {{{reinterpret_cast<std::uintptr_t>(weights.data()), weights.bytes()}}};
+  // The addresses and sizes of its prepared weights.
+  std::vector<std::pair<std::uintptr_t, Index>> spans() const {
+    std::vector<std::pair<std::uintptr_t, Index>> all;
+    for (const auto& [data, bytes] : nb::cast<const SharedWeights&>(shared).weights->spans())
+      all.emplace_back(reinterpret_cast<std::uintptr_t>(data), bytes);
+    return all;
   }
 };
 

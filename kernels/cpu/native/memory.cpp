@@ -25,6 +25,21 @@ void* allocate_bytes(Index bytes) {
   return memory;
 }
 
+std::shared_ptr<Weights> Weights::part(Index index) {
+  const std::lock_guard<std::mutex> lock(filling_);
+  while (Index(parts_.size()) <= index) parts_.push_back(std::make_shared<Weights>());
+  return parts_[index];
+}
+
+std::vector<std::pair<const void*, Index>> Weights::spans() {
+  const std::lock_guard<std::mutex> lock(filling_);
+  std::vector<std::pair<const void*, Index>> all;
+  if (data_) all.emplace_back(data_.get(), bytes_);
+  for (const auto& part : parts_)
+    for (const auto& span : part->spans()) all.push_back(span);
+  return all;
+}
+
 void Weights::expect_bytes(Index bytes) const {
   if (bytes != bytes_) throw std::invalid_argument("plans that share weights need the same weights");
 }

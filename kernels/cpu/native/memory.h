@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "kernels/native/numbers.h"
 
@@ -42,8 +43,11 @@ class Weights {
     return reinterpret_cast<const T*>(data_.get());
   }
 
-  const void* data() const { return data_.get(); }
-  Index bytes() const { return bytes_; }
+  // For an algorithm that plans several others: the Weights of the one with this index.
+  std::shared_ptr<Weights> part(Index index);
+
+  // The address and the size of all that has been filled, its parts included.
+  std::vector<std::pair<const void*, Index>> spans();
 
  private:
   void expect_bytes(Index bytes) const;
@@ -51,6 +55,7 @@ class Weights {
   std::mutex filling_;
   Buffer<std::byte> data_;
   Index bytes_ = 0;
+  std::vector<std::shared_ptr<Weights>> parts_;
 };
 
 // Drives memory out of every cache.
