@@ -179,7 +179,7 @@ class Optimized(nn.Module):  # type: ignore[misc]
             # Hugging Face's code reads from the signature of `forward` what to pass to it.
             forward: Any = functools.partial(self.forward)
             forward.__signature__ = inspect.signature(self._model_forward)
-            vars(self)["forward"] = forward
+            self.__dict__["forward"] = forward
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["__wrapped__"], name)
