@@ -123,7 +123,8 @@ class Dataset(ProblemTable):
         best = np.fmin.reduce(np.where(allowed, self.times, np.nan), axis=1)
         scores = np.where(np.isnan(self.times), self.scores, best[:, None] / self.times)
         timed = (self.widened & np.isfinite(self.times)).any(1)
-        may_win = self.widened & (self.scores != 0) & ~(self.known_scores() < 1)
+        outrun = self.inferred_scores(self.best[:, None] / self.times) < 1
+        may_win = self.widened & (self.scores != 0) & ~outrun
         wide = dataclasses.replace(self, allowed=allowed, best=best, scores=scores)
         return wide[timed | (self.widened.any(1) & ~may_win.any(1))]
 
