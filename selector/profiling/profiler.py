@@ -16,7 +16,7 @@ from ..store.database import Store
 from ..store.records import Timing, Timings, times_of
 from ..workloads.sampler import ProfilingTask
 from .budgets import WORTH_TIMING, Rivalry
-from .measure import contenders, rounded
+from .measure import contenders
 from .worker import KernelFailure, Worker
 
 PATIENCE_S = 60.0  # A first step may import a library or compile a kernel.
@@ -40,11 +40,10 @@ Shortlist = Callable[[Problem, list[Kernel[Any]]], list[Kernel[Any]]]
 
 
 class _Disturbed(NamedTuple):
-    """A race that fell in a noisy spell, and what was stored before it."""
+    """A race that fell in a noisy spell."""
 
     task: ProfilingTask
     kernels: list[Kernel[Any]]
-    earlier: list[Timing]
     noise: float
 
 
@@ -77,16 +76,19 @@ def profile(
             if not (due := _due(task.problem, device, kernels, earlier, shortlist)):
                 continue
             rows = run.measure(task, due)
-            run.keep(task, news := _beside(earlier, rows))
+            if flattered := _flattered(task.problem, device, kernels, earlier, rows):
+                due = [k for k in due if k.name in times_of(rows)] + flattered
+                rows = [row for row in rows if row.failure] + run.measure(task, due)
+            run.keep(task, rows)
             run.count(rows, earlier)
-            stored[task.problem] = [*earlier, *news]
+            stored[task.problem] = list({row.kernel: row for row in (*earlier, *rows)}.values())
             if (noise := run.noise(task, due, rows)) > _NOISY:
                 timed = [k for k in due if k.name in times_of(rows)]
-                disturbed.append(_Disturbed(task, timed, earlier, noise))
+                disturbed.append(_Disturbed(task, timed, noise))
             elif disturbed and not run.out_of_time():
-                task, due, earlier, noise = disturbed.pop()
+                task, due, noise = disturbed.pop()
                 if run.noise(task, due, rows := run.measure(task, due)) < noise:
-                    run.keep(task, _beside(earlier, rows))
+                    run.keep(task, rows)
             report(run.progress)
     return run.progress
 
@@ -113,22 +115,22 @@ def _due(
     return [kernel for kernel in usable if kernel.name in racing]
 
 
-def _beside(earlier: Sequence[Timing], rows: list[Timing]) -> list[Timing]:
-    """What a race adds to `earlier` timings, at the speed that the machine had for those.
-
-    The old winners give that speed, and keep their times. With the times of a slower day they would
-    fall behind the kernels that they beat, which did not race again. Noise only ever adds time, so
-    the one that has slowed least counts.
-    """
-    then, now = times_of(earlier), times_of(rows)
-    if not (both := then.keys() & now.keys()):
-        return rows
-    drift = min(now[name] / then[name] for name in both)
-    return [
-        row._replace(time_ms=row.time_ms and rounded(row.time_ms / drift, 5))
-        for row in rows
-        if row.kernel not in both
-    ]
+def _flattered(
+    problem: Problem,
+    device: Device,
+    kernels: Sequence[Kernel[Any]],
+    earlier: Sequence[Timing],
+    rows: Sequence[Timing],
+) -> list[Kernel[Any]]:
+    """The kernels that did not race, and would win with the times of a faster day."""
+    now = times_of(rows)
+    then = {name: ms for name, ms in times_of(earlier).items() if name not in now}
+    failed = {row.kernel for row in rows if row.failure}
+    if not now or not then:
+        return []
+    usable = [k for k in contenders(problem, device, kernels) if k.name not in failed]
+    pace = Rivalry(problem, device, usable).pace
+    return [k for k in usable if k.name in then and then[k.name] < pace(k.name, now)]
 
 
 class _Run:

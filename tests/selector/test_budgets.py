@@ -85,11 +85,10 @@ def coarse(name, run=np.matmul):
 
 
 class Clock:
-    """Stands in for the worker. A kernel takes its estimate times `slowdown`, and a `stalled` one
-    ten times as long."""
+    """Stands in for the worker. A kernel takes its estimate times `slowdown`."""
 
-    def __init__(self, slowdown=1.0, stalled=None):
-        self.slowdown, self.stalled, self.asked = slowdown, stalled, []
+    def __init__(self, slowdown=1.0):
+        self.slowdown, self.asked = slowdown, []
 
     def __enter__(self):
         return self
@@ -99,8 +98,7 @@ class Clock:
 
     def measure(self, problem, kernels, patience_s, deadline):
         self.asked.append(kernels)
-        factors = {k: self.slowdown * (10 if k is self.stalled else 1) for k in kernels}
-        return [timing(k.name, factors[k] * k.estimate_ms(problem, VNNI)) for k in kernels]
+        return [timing(k.name, self.slowdown * k.estimate_ms(problem, VNNI)) for k in kernels]
 
 
 def test_the_finalists_of_each_budget_race_to_the_end(race):
@@ -132,20 +130,23 @@ def test_a_narrow_kernel_is_skipped_only_if_its_counterpart_lost_badly(race, cou
     assert narrow in race(times)
 
 
-def test_older_timings_are_extended_on_their_own_scale(store):
+def test_a_slower_day_lets_no_old_time_win_and_stores_only_what_it_measured(store):
     tasks, old = [ProfilingTask(LAYER)], [k for k in usable(LAYER) if not k.counterpart]
     profile(store, VNNI, tasks, 600, kernels=old, worker=Clock())
-    before = store.timings(VNNI.name).rows[LAYER]
-    slow_day = Clock(slowdown=1.5, stalled=float32(LAYER)[0])
+    slow_day = Clock(slowdown=1.5)
     for _ in range(2):
         profile(store, VNNI, tasks, 600, kernels=usable(LAYER), worker=slow_day)
-    (raced,) = slow_day.asked
-    assert {usable(LAYER)[0], float32(LAYER)[0]} < set(raced)
-    assert float32(LAYER)[-1] not in raced
-    after = store.timings(VNNI.name).rows[LAYER]
-    assert set(before) < set(after)
-    estimates = {k.name: k.estimate_ms(LAYER, VNNI) for k in usable(LAYER)}
-    assert times_of(after) == pytest.approx({t.kernel: estimates[t.kernel] for t in after}, 1e-4)
+    first, second = map(set, slow_day.asked)
+    assert {usable(LAYER)[0], float32(LAYER)[0]} < first < second
+    assert float32(LAYER)[-1] not in second
+    after = times_of(store.timings(VNNI.name).rows[LAYER])
+    measured = {
+        k.name: k.estimate_ms(LAYER, VNNI) * (1.5 if k in second else 1)
+        for k in usable(LAYER)
+        if k.name in after
+    }
+    assert after == pytest.approx(measured, 1e-4)
+    assert Selector().select(LAYER, VNNI).kernel == float32(LAYER)[0].name
     assert Selector().select(LAYER, VNNI, WIDE).source == "measured"
 
 
