@@ -57,7 +57,8 @@ def assert_right(result, kernel, problem, arrays, activation=None):
     expected = operation.reference(problem, widened(arrays), activation)
     tail = 15 if kernel.exact else 40  # Winograd's error gathers in the corners of its tiles.
     error = kernel.error(problem)
-    if kernel.exact and kernel.backend == "cpu" and not kernel.counterpart:
+    is_one_sum = problem.op != "attention"  # Most of attention's error comes from its scores.
+    if kernel.exact and kernel.backend == "cpu" and not kernel.counterpart and is_one_sum:
         # Its bound also covers equal terms, whose error is far larger than random ones'.
         varied = dtypes.varied_sum_error(problem.dtype, problem.depth)
         error = min(error, varied + dtypes.UNIT_ROUNDOFF[problem.dtype])
@@ -81,11 +82,14 @@ def assert_close(actual, expected, error, scale, tail=15):
 def check(kernel, problem, device, bias=True, activation=None, residual=False, seed=0):
     """Runs `kernel` on random data into a NaN-filled result, and compares it with float64.
 
-    Optional operands other than the bias and the residual are always given.
+    Optional operands other than the bias and the residual are always given. Only a problem that
+    can have a bias gets the activation.
     """
     backend, rng = registry.backend(kernel.backend), np.random.default_rng(seed)
     wanted = {"bias": bias, "residual": residual}
     options = [each.name for each in problem.operands if wanted.get(each.name, True)]
+    if all(each.name != "bias" for each in problem.operands):
+        activation = None
     arrays = random_operands(rng, problem, options)
     nans = np.full_like(dtypes.widen(random_operand(rng, problem.result)), np.nan)
     out = backend.upload(dtypes.narrow(nans, problem.result.dtype))

@@ -245,7 +245,9 @@ def test_ten_threads_share_a_plan():
                 close(result, wanted)
 
 
-@pytest.mark.parametrize("name", [k.name for k in registry.backend("cpu").kernels()])
+@pytest.mark.parametrize(
+    "name", [*registry.kernels("cpu", "conv2d"), *registry.kernels("cpu", "matmul")]
+)
 def test_plans_for_other_sizes_share_their_weights(name):
     kernel, shared = registry.kernel(name), weakref.WeakValueDictionary()
     cases = [*CONVOLUTIONS.values()] if kernel.op == "conv2d" else [*PRODUCTS.values()]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ..kernels.operations import Conv2d, Matmul
+from ..kernels.operations import Attention, Conv2d, Matmul
 from ..kernels.problems import PairLike, Problem
 
 
@@ -60,6 +60,8 @@ class Trace:
         batch = self.batch * heads
         self.layers.append(Matmul(queries, keys, width, batch, trans_b=True))
         self.layers.append(Matmul(queries, width, keys, batch))
+        query, key = ((self.batch, heads, tokens, width) for tokens in (queries, keys))
+        self.layers.append(Attention(query, key, layout="blhd" if queries > 1 else "bhld"))
 
 
 def alexnet(t: Trace) -> None:
@@ -249,6 +251,15 @@ def encoder(t: Trace, width: int, heads: int, tokens: int = 0, keys: int = 0) ->
 
 def decoder_step(t: Trace, width: int, heads: int) -> None:
     encoder(t, width, heads, 1, t.size)
+    prompt = (t.batch, heads, t.size, width // heads)
+    t.layers.append(Attention(prompt, prompt, causal=True, layout="blhd"))
+
+
+def grouped_attention(t: Trace, heads: int, key_heads: int, width: int) -> None:
+    """A decoder's prompt, and then one token against its cache."""
+    cache = (t.batch, key_heads, t.size, width)
+    t.layers.append(Attention((t.batch, heads, t.size, width), cache, causal=True, layout="blhd"))
+    t.layers.append(Attention((t.batch, heads, 1, width), cache))
 
 
 def vit(t: Trace, width: int, heads: int, patch: int) -> None:
@@ -319,6 +330,9 @@ NETWORKS = {
     "minilm": Network("transformer-384", partial(encoder, width=384, heads=12), _TEXT),
     "t5-small": Network("transformer-512", partial(encoder, width=512, heads=8), _TEXT),
     "bert-large": Network("transformer-1024", partial(encoder, width=1024, heads=16), _TEXT),
+    "llama-attention": Network(
+        "llama", partial(grouped_attention, heads=32, key_heads=8, width=128), (512, 64, 2048)
+    ),
     "swin-tiny": Network("swin", swin_tiny),
 }
 

@@ -1,6 +1,7 @@
 """The CUDA back end. Only running a kernel imports CuPy."""
 
 from . import (
+    attention,
     batched,
     cublas,
     cudnn,
@@ -31,4 +32,5 @@ BACKEND = CudaBackend(
     *depthwise.KERNELS,
     *direct.KERNELS,
     *cudnn.KERNELS,
+    *attention.KERNELS,
 )

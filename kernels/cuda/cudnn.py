@@ -38,14 +38,18 @@ def _tensor(array: GpuArray, layout: str) -> Any:
     return as_tensor(array.view(list(zip(array.shape, strides, strict=True))))
 
 
-def _on_current_stream(gpu: int) -> Any:
+def missing_torch() -> str | None:
+    return None if _torch_has_cuda() else "a CUDA build of torch is not installed"
+
+
+def on_current_stream(gpu: int, library: str = "cuDNN") -> Any:
     """Gives torch the caller's stream, if that is CuPy's."""
     if driver.on_torch():
         return contextlib.nullcontext()
     cuda, stream = driver.torch().cuda, driver.stream()
     if driver.capturing(stream):
         rule = "its workspace comes from torch. Pass torch tensors, or set max_workspace"
-        raise DeviceError(f"cannot capture cuDNN in a CuPy graph: {rule}")
+        raise DeviceError(f"cannot capture {library} in a CuPy graph: {rule}")
     return cuda.stream(cuda.get_stream_from_external(stream.ptr, gpu))
 
 
@@ -59,8 +63,7 @@ class Cudnn(ConvKernel):
         self._tf32 = tf32
 
     def missing(self) -> str | None:
-        lacking = None if _torch_has_cuda() else "a CUDA build of torch is not installed"
-        return super().missing() or lacking
+        return super().missing() or missing_torch()
 
     def refuses(self, problem: Conv2d, device: Device) -> str | None:
         if any(before != after for before, after in problem.padding):
@@ -96,7 +99,7 @@ class Cudnn(ConvKernel):
             host = torch.backends.cudnn
             deterministic = host.deterministic or torch.are_deterministic_algorithms_enabled()
             modes = (host.benchmark, deterministic, self._tf32)
-            with driver.attempt("run cuDNN"), _on_current_stream(x.gpu):
+            with driver.attempt("run cuDNN"), on_current_stream(x.gpu):
                 torch.ops.aten.cudnn_convolution.out(
                     _tensor(x, layout), weights, *geometry, *modes, out=_tensor(y, layout)
                 )

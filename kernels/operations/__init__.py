@@ -10,6 +10,8 @@ from ..fields import Fields
 from ..kernel import Kernel
 from ..plans import Plan, Shared
 from ..problems import Problem
+from .attention import AttentionOperation
+from .attention.problem import Attention
 from .conv2d import Conv2dOperation
 from .conv2d.problem import Conv2d
 from .matmul import MatmulOperation
@@ -18,6 +20,7 @@ from .operation import Operation
 
 __all__ = [
     "OPERATIONS",
+    "Attention",
     "Conv2d",
     "Matmul",
     "Operation",
@@ -114,3 +117,4 @@ def make_plan(
 
 register_operation(Conv2dOperation())
 register_operation(MatmulOperation())
+register_operation(AttentionOperation())

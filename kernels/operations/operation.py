@@ -160,6 +160,10 @@ class Operation(ABC, Generic[P]):
         """The problem that a caller means who plans it with a weight."""
         return problem
 
+    def with_layout(self, problem: P, layout: str) -> P:
+        """The problem in `nchw` or `nhwc`, or in its counterpart of that, if it has a layout."""
+        return dataclasses.replace(problem, layout=layout) if "layout" in self.fields else problem
+
     def declines_users_kernels(self, problem: P) -> str | None:
         """Why a user's function, followed by bias, residual and activation, cannot compute it."""
         return None

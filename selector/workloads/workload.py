@@ -1,6 +1,5 @@
 """A program's problems, each with the number of its calls."""
 
-import dataclasses
 import json
 import os
 from collections import Counter
@@ -35,9 +34,7 @@ class Workload:
         """The same calls, with `layout` for every problem that has one."""
         moved = Workload(skipped=self.skipped.copy())
         for problem, count in self.counts.items():
-            if "layout" in OPERATIONS[problem.op].fields:
-                problem = dataclasses.replace(problem, layout=layout)
-            moved.add(problem, count)
+            moved.add(OPERATIONS[problem.op].with_layout(problem, layout), count)
         return moved
 
     def to_json(self) -> str:

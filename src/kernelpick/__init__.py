@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .api import candidates, conv2d, matmul, plan
+from .api import attention, candidates, conv2d, matmul, plan
 from .kernels.custom import register_kernel
 from .kernels.errors import (
     DataError,
@@ -14,7 +14,7 @@ from .kernels.errors import (
     OperandError,
     ProblemError,
 )
-from .kernels.operations import Conv2d, Matmul
+from .kernels.operations import Attention, Conv2d, Matmul
 from .kernels.plans import Plan
 from .selection import allow, deny, freeze, pin, reload, select, tune, use_frozen
 from .selector.choosing.choice import Alternative, Choice
@@ -23,6 +23,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Alternative",
+    "Attention",
     "Choice",
     "Client",
     "Conv2d",
@@ -37,6 +38,7 @@ __all__ = [
     "ProblemError",
     "Workload",
     "allow",
+    "attention",
     "candidates",
     "conv2d",
     "deny",

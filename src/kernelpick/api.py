@@ -11,7 +11,8 @@ from .kernels.devices import Device
 from .kernels.errors import NoKernelError
 from .kernels.fields import Fields
 from .kernels.kernel import Array, Kernel
-from .kernels.operations import OPERATIONS, Conv2d, Matmul, checked_problem, make_plan
+from .kernels.operations import OPERATIONS, Attention, Conv2d, Matmul, checked_problem, make_plan
+from .kernels.operations.attention import arranging
 from .kernels.operations.matmul.broadcasting import Broadcast, broadcast
 from .kernels.plans import Plan, borrow_out
 from .kernels.problems import PaddingLike, PairLike, Problem, Shape
@@ -146,6 +147,48 @@ def matmul(
             run(left, right, target.reshape(problem.output))
         else:
             backend.copy(target, run(left, right).reshape(shape))
+        return out
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    causal: bool = False,
+    scale: float | None = None,
+    kernel: str | None = None,
+    *,
+    out: Any = None,
+    max_workspace: int | None = None,
+    max_error: float | None = None,
+    exact: bool = False,
+) -> Any:
+    """softmax(scale * q @ k.T + mask) @ v, as PyTorch's `scaled_dot_product_attention`.
+
+    The last axes are (heads, tokens, width), and any before them broadcast. `k` and `v` may have
+    fewer heads than `q`. A boolean `mask` is true where a key is seen. With `causal`, query i sees
+    keys 0 to i. A query that sees no key gives zeros.
+    """
+    constraints = constraints_of(max_workspace, max_error, exact)
+    backend = registry.backend_of(q)
+    with backend.scope(q):
+        given = backend.borrow(q, "q"), backend.borrow(k, "k"), backend.borrow(v, "v")
+        dtype = backend.dtype(given[0])
+        shape, inputs = arranging.with_four_axes(backend, *given, mask, dtype)
+        layout = arranging.layout_of(inputs[0].shape, inputs[0].strides)
+        query, key, value = (each.shape for each in inputs[:3])
+        problem = Attention(query, key, value, mask is not None, causal, scale, dtype, layout)
+        here = backend.device()
+        chosen = _kernel_for(problem, here, constraints, kernel, one_shot=True)
+        run = (_kept_plan if backend.name == "cpu" else make_plan)(chosen, problem, here)
+        if out is None:
+            return backend.lend(run(*inputs).reshape(shape), q)
+        target = borrow_out(backend, out, "attention", shape, dtype)
+        if len(shape) == 4:
+            run(*inputs, out=target)
+        else:
+            backend.copy(target, run(*inputs).reshape(shape))
         return out
 
 

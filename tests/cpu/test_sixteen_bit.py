@@ -14,7 +14,11 @@ from kernelpick.kernels.operations.operation import widened
 
 HOST = registry.backend("cpu").device()
 BUDGET = 2e-3
-INT16 = [kernel for kernel in registry.backend("cpu").kernels() if kernel.name.endswith(".int16")]
+INT16 = [
+    kernel
+    for kernel in registry.backend("cpu").kernels()
+    if kernel.name.endswith(".int16") and kernel.op != "attention"  # test_attention.py has that.
+]
 FILTERS = [(3, 3), (5, 5), (1, 7), (7, 1), (1, 3), (3, 1)]
 
 

@@ -129,7 +129,7 @@ def test_other_operands_are_refused(gpu):
             plan(cupy.asarray(A), wrong)
 
 
-@pytest.mark.parametrize("name", [name for name in zoo.KERNELS if "cudnn" not in name])
+@pytest.mark.parametrize("name", [n for n in zoo.KERNELS if "cudnn" not in n and "torch" not in n])
 def test_a_graph_replays_a_call(name, gpu):
     """Capture also fails on any synchronisation. The replay must see the operands' new values."""
     kernel, problem = zoo.smallest(name, gpu)
@@ -276,10 +276,9 @@ def last_line(code, hardware):
 
 def test_answering_for_a_described_gpu_imports_neither_cupy_nor_torch(hardware):
     code = """
-from kernelpick.kernels.operations import Conv2d, Matmul
-problems = {"matmul": Matmul(64, 64, 64), "conv2d": Conv2d((1, 8, 8, 8), (8, 8, 3, 3))}
+from kernelpick.kernels.operations import OPERATIONS
 for kernel in BACKEND.kernels():
-    question = problems[kernel.op], BACKEND.described()[-1]
+    question = OPERATIONS[kernel.op].example, BACKEND.described()[-1]
     kernel.missing()
     kernel.declines(*question) or (kernel.estimate_ms(*question), kernel.workspace(*question))
 print({"cupy", "torch"} & set(sys.modules))"""

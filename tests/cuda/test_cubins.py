@@ -84,7 +84,7 @@ def launched(world, kernel, problem, device):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("name", zoo.KERNELS)
+@pytest.mark.parametrize("name", [name for name in zoo.KERNELS if "torch" not in name])
 def test_compiles_without_spills(name, architecture, world, build_cache, pytestconfig):
     """Each architecture takes another dtype, layout and case. --every-cubin takes them all."""
     world.reset(world.machine, architecture)

@@ -12,6 +12,9 @@ from kernelpick.kernels.constraints import DEFAULT
 from kernelpick.kernels.cuda import BACKEND, arrays, driver
 from kernelpick.kernels.operations import Matmul, make_plan
 
+# The kernels whose results are sums of inputs times weights.
+_WEIGHTED = [name for name, kernel in zoo.KERNELS.items() if kernel.op != "attention"]
+
 
 def result_of(plan, *operands):
     return dtypes.widen(BACKEND.download(plan(*map(BACKEND.upload, operands))))
@@ -58,7 +61,7 @@ def test_the_stride_of_an_axis_of_size_one_means_nothing(name, gpu):
         call.check(call())
 
 
-@pytest.mark.parametrize("name", zoo.KERNELS)
+@pytest.mark.parametrize("name", _WEIGHTED)
 def test_a_plan_keeps_a_snapshot_of_its_weights(name, gpu):
     kernel, problem = zoo.smallest(name, gpu)
     call = zoo.Call(
@@ -146,7 +149,7 @@ def test_launches_stay_within_the_grid_s_limits(world):
         assert len(world.log) == 1
 
 
-@pytest.mark.parametrize("name", [name for name, k in zoo.KERNELS.items() if k.exact])
+@pytest.mark.parametrize("name", [name for name in _WEIGHTED if zoo.KERNELS[name].exact])
 @pytest.mark.parametrize("oddity", [np.nan, 6e4])
 def test_a_nan_or_an_outlier_stays_where_it_is(name, oddity, gpu):
     kernel, problem = zoo.smallest(name, gpu)

@@ -228,6 +228,6 @@ def test_the_sampler_is_seeded_and_covers_the_suites():
     drawn = first(0)
     assert drawn == first(0) != first(1)
     assert len({task.problem for task in drawn}) == 100
-    assert {task.problem.op for task in drawn} == {"conv2d", "matmul"}
+    assert {task.problem.op for task in drawn} >= {"conv2d", "matmul", "attention"}
     assert len(NETWORKS) >= 20
     assert "im2win" in {task.network for task in suite()}

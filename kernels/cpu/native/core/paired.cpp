@@ -203,10 +203,6 @@ PairedProduct::Multiply multiplier() {
     };
 }
 
-bool has_vnni(Index vector_bytes, unsigned capabilities) {
-  return vector_bytes > 16 && has(capabilities, vector_bytes == 64 ? Capability::avx512_vnni : Capability::avx_vnni);
-}
-
 // Without VNNI, AVX2 has no slot to spare for six broadcasts a step, so its tile is half as tall and
 // twice as wide.
 constexpr int plain_vectors(int vector_bytes, int registers) { return tile_vectors(registers) * (vector_bytes == 32 ? 2 : 1); }
@@ -403,6 +399,10 @@ void PairedProduct::multiply(Index count, const StridedRows<Pair>& rows, const P
   }
 }
 
+bool has_vnni(Index vector_bytes, unsigned capabilities) {
+  return vector_bytes > 16 && has(capabilities, vector_bytes == 64 ? Capability::avx512_vnni : Capability::avx_vnni);
+}
+
 Reason refuses_pairs(Precision precision, const Machine& machine) {
 #ifdef KP_EMULATE
   const bool wide_enough = true;
@@ -437,15 +437,18 @@ double paired_bytes(const Machine& machine, const PairedShape& shape) {
   return (pairs + 2.0 * machine.lanes * slice_count(shape)) * sizeof(Pair);
 }
 
-double paired_cycles(Precision precision, const Machine& machine, double rows, const PairedShape& shape) {
-  // The cost of a step over two terms, against one over a float32 term. Without VNNI it is two
-  // instructions. SSE2's float32 step is two as well, and NEON runs the emulation.
+double pair_step(Precision precision, const Machine& machine) {
+  // Without VNNI it is two instructions. SSE2's float32 step is two as well, and NEON runs the emulation.
   const Index vector_bytes = machine.lanes * machine.itemsize;
   double step = vector_bytes == 64 ? 2.0 : vector_bytes == 32 ? 1.2 : machine.registers == 16 ? 1.0 : 5.0;
   if (has_vnni(vector_bytes, machine.capabilities)) step = 1;
   // Intel's processors, which are those with AMX, issue one of these for four multiply-adds.
   if (precision == Precision::bfloat16) step = has(machine.capabilities, Capability::amx_bf16) ? 4 : 1;
-  const double pairs = shape.segments * ceil_div(shape.length, 2);
+  return step;
+}
+
+double paired_cycles(Precision precision, const Machine& machine, double rows, const PairedShape& shape) {
+  const double step = pair_step(precision, machine), pairs = shape.segments * ceil_div(shape.length, 2);
   return machine.product_cycles(rows, shape.columns, step * pairs, 1.5 * slice_count(shape));
 }
 

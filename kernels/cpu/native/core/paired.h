@@ -118,6 +118,10 @@ inline std::optional<PairedProduct> paired_product(Precision precision, PairedSh
 // What the kernels that use it say of themselves.
 
 Reason refuses_pairs(Precision, const Machine&);
+bool has_vnni(Index vector_bytes, unsigned capabilities);
+
+// The cost of a step over two terms, against one over a float32 term.
+double pair_step(Precision, const Machine&);
 
 // The relative error that rounding to int16 adds to slices of this depth, if the terms are varied
 // and if they are equal.
