@@ -6,8 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ...kernels.operations.attention import arranging
 from ...kernels.strides import is_transposed, layout_of
-from .operations import ATTENTION, BACKWARD, RECURRENT, TRANSPOSED, convolution, product
+from .operations import ATTENTION, BACKWARD, RECURRENT, TRANSPOSED, attention, convolution, product
 from .workload import Entry
 
 CONTRACTION = "tensor contraction"
@@ -30,7 +31,13 @@ _FACTORS = {
     "_addmm_activation": ("mat1", "mat2"),
     "baddbmm": ("batch1", "batch2"),
 }
-_READ = frozenset((*_CONVOLUTIONS, *_FACTORS, "linear", "inner"))
+_ATTENTIONS = (
+    "scaled_dot_product_attention",
+    "_scaled_dot_product_attention_math",
+    "_scaled_dot_product_flash_attention_for_cpu",
+    *(f"_scaled_dot_product_{library}_attention" for library in ("flash", "efficient", "cudnn")),
+)
+_READ = frozenset((*_CONVOLUTIONS, *_FACTORS, *_ATTENTIONS, "linear", "inner"))
 # The first pattern that matches gives the reason. None marks what only sounds like a layer, and an
 # empty reason stands for the operator's own name.
 _OTHERS = {
@@ -74,6 +81,8 @@ def entry_of(name: str, arguments: Mapping[str, Any]) -> Entry | None:
     """A call, with arguments named as in the operator's schema. None if it only scales."""
     if name == "inner":
         return _inner(arguments["self"], arguments["other"])
+    if name in _ATTENTIONS:
+        return _attention(arguments)
     if name in _FACTORS:
         a, b = (arguments[factor] for factor in _FACTORS[name])
         return product(a.shape, b.shape, a.dtype, _transposed(a), _transposed(b), b.constant)
@@ -92,6 +101,14 @@ def _inner(a: Operand, b: Operand) -> Entry | None:
     trans_a = len(a.shape) == 2 and _transposed(a)
     trans_b = min(n, k) > 1 and not (len(b.shape) == 2 and _transposed(b))
     return product((m, k), (depth, n), a.dtype, trans_a, trans_b, b.constant)
+
+
+def _attention(arguments: Mapping[str, Any]) -> Entry:
+    q, k, v = (arguments[name] for name in ("query", "key", "value"))
+    masked = any(arguments.get(name) is not None for name in ("attn_mask", "attn_bias"))
+    causal, scale = bool(arguments.get("is_causal")), arguments.get("scale")
+    layout = arranging.layout_of(q.shape, q.strides) if len(q.shape) == 4 else "bhld"
+    return attention(q.shape, k.shape, v.shape, masked, causal, scale, q.dtype, layout)
 
 
 def _transposed(matrices: Operand) -> bool:

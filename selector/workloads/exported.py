@@ -104,6 +104,10 @@ def _argument(graph: Any, constants: set[str], kind: str, value: Any) -> Any:
         shape, strides = (tuple(_size(graph, s) for s in meta[key]) for key in ("sizes", "strides"))
         dtype = _DTYPES.get(meta["dtype"], "integer")
         return Operand(shape, strides, dtype, value["name"] in constants)
+    if kind == "as_none":
+        return None
+    if kind == "as_sym_float":
+        raise _UnknownSizeError
     if kind == "as_sym_ints":
         return [_size(graph, size) for size in value]
     return _size(graph, value) if kind == "as_sym_int" else value

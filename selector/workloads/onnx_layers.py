@@ -1,12 +1,13 @@
 """The nodes of an ONNX graph as entries of a workload."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from onnx import TensorProto
 
 from ...kernels.operations import Conv2d
+from .onnx_attention import READERS, attention_entry
 from .onnx_extensions import (
     DOMAINS,
     Call,
@@ -45,7 +46,9 @@ def entries(shapes: Shapes, advice: str) -> Iterator[Entry]:
         # ONNX Runtime's Attention starts with a product, which makes its queries, keys and values.
         if is_layer or (node.domain, node.op_type) == ("com.microsoft", "Attention"):
             yield _layer(node, shapes, dequantized.issuperset(node.input[:2]), advice)
-        if not is_layer and (reason := _skip_reason(node)):
+        if (node.domain, node.op_type) in READERS:
+            yield _attention(node, shapes, advice)
+        elif not is_layer and (reason := _skip_reason(node)):
             yield reason
         for graph in subgraphs(node):  # How often these run depends on data.
             for _ in filter(_skip_reason, all_nodes(graph.node)):
@@ -65,14 +68,26 @@ def _skip_reason(node: Any) -> str | None:
     return None if _is_known(node) else name
 
 
+def _unknown_size(inputs: Sequence[str], shapes: Shapes, advice: str) -> str:
+    causes = [shapes.lost_at[name] for name in inputs if name in shapes.lost_at]
+    return "layer of unknown size" + (advice or (f" after {causes[0]:.40}" if causes else ""))
+
+
+def _attention(node: Any, shapes: Shapes, advice: str) -> Entry:
+    call = Call(node, shapes.tensors)
+    try:
+        return attention_entry(call, TensorProto.DataType.Name(call.tensor(0).element_type))
+    except UnknownSizeError:
+        return _unknown_size(node.input, shapes, advice)
+
+
 def _layer(node: Any, shapes: Shapes, is_quantized: bool, advice: str) -> Entry:
     call = Call(node, shapes.tensors)
     try:
         if 0 in (*call.shape(0), *call.shape(1)):
             return "empty layer"
     except UnknownSizeError:
-        causes = [shapes.lost_at[name] for name in node.input[:2] if name in shapes.lost_at]
-        return "layer of unknown size" + (advice or (f" after {causes[0]:.40}" if causes else ""))
+        return _unknown_size(node.input[:2], shapes, advice)
     dtype = "int8" if is_quantized else TensorProto.DataType.Name(call.tensor(0).element_type)
     if node.op_type in _CONVOLUTIONS:
         return _convolution(call, dtype)

@@ -1,9 +1,10 @@
-"""Other libraries' convolutions and products, of any rank and type, as entries of a workload."""
+"""Other libraries' layers, of any rank and type, as entries of a workload."""
 
 import re
 from collections.abc import Sequence
 
-from ...kernels.operations import Conv2d, Matmul
+from ...kernels.operations import Attention, Conv2d, Matmul
+from ...kernels.operations.attention.arranging import Stacking
 from ...kernels.operations.matmul.broadcasting import broadcast
 from .workload import Entry
 
@@ -72,3 +73,22 @@ def product(
         shapes = shapes.folded()
     m, n, k, batch = shapes.m, shapes.n, shapes.k, shapes.batch
     return Matmul(m, n, k, batch, trans_a, trans_b, dtype, constant_b=constant_b)
+
+
+def attention(
+    q: tuple[int, ...],
+    k: tuple[int, ...],
+    v: tuple[int, ...],
+    mask: bool,
+    causal: bool,
+    scale: float | None,
+    dtype: str,
+    layout: str,
+) -> Entry:
+    """Broadcasts as PyTorch's function does."""
+    if (dtype := dtype_name(dtype)) not in _COMPUTED:
+        return f"{dtype} attention"
+    stacking = Stacking.of(q, k, v)
+    key, value = (stacking.four_axes(shape, stacking.key_heads) for shape in (k, v))
+    query = stacking.four_axes(q, stacking.heads)
+    return Attention(query, key, value, mask, causal, scale, dtype, layout)

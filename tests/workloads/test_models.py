@@ -5,7 +5,7 @@ import pytest
 
 from kernelpick import api
 from kernelpick.kernels.errors import DataError
-from kernelpick.kernels.operations import Conv2d, Matmul
+from kernelpick.kernels.operations import Attention, Conv2d, Matmul
 from kernelpick.selector.workloads.aten import is_read, skip_reason
 from kernelpick.selector.workloads.files import read_workload
 from kernelpick.selector.workloads.recording import record
@@ -261,3 +261,25 @@ def test_recording_counts_each_of_our_calls_once():
         for kernel in kernels:
             api.matmul(a, a, kernel=kernel)
     assert workload.counts == {problem: len(kernels)}
+
+
+class Attends(nn.Module):
+    def forward(self, x, mask):
+        attend = nn.functional.scaled_dot_product_attention
+        q = x.transpose(1, 2)
+        k = q[:, :2].contiguous()
+        return attend(q, k, k, is_causal=True, enable_gqa=True), attend(k, k, k, mask, scale=0.5)
+
+
+def test_attention_in_a_program_and_in_running_code(tmp_path):
+    example = torch.ones(3, 5, 4, 8), torch.ones(5, 5, dtype=torch.bool)
+    expected = {
+        Attention((3, 4, 5, 8), (3, 2, 5, 8), causal=True, layout="blhd"): 1,
+        Attention((3, 2, 5, 8), (3, 2, 5, 8), mask=True, scale=0.5): 1,
+    }
+    torch.export.save(torch.export.export(Attends(), example), tmp_path / "m.pt2")
+    assert read_workload(tmp_path / "m.pt2").counts == expected
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode(), record() as workload:
+            Attends()(*example)
+        assert (workload.counts, workload.skipped) == (expected, {})

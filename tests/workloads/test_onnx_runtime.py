@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from kernelpick.cli import command
 from kernelpick.kernels.errors import DataError
-from kernelpick.kernels.operations import Conv2d, Matmul
+from kernelpick.kernels.operations import Attention, Conv2d, Matmul
 from kernelpick.selector.workloads.files import read_workload
 
 onnx = pytest.importorskip("onnx")
@@ -205,9 +205,59 @@ def test_the_products_in_fused_operators_are_read(read):
         y = com.microsoft.MatMulNBits<K=5, N=3, block_size=16>(c, w, b)
     """
     assert read(model_of(TOKENS, body, w=(16, 48), b=(48,))) == (
-        {Matmul(10, 48, 16, constant_b=True): 1, Matmul(5, 5, 16, 2, trans_b=True): 1},
-        {"fused attention": 1, "ONNX MatMulNBits": 1},
+        {
+            Matmul(10, 48, 16, constant_b=True): 1,
+            Attention((2, 2, 5, 8), (2, 2, 5, 8), layout="blhd"): 1,
+            Matmul(5, 5, 16, 2, trans_b=True): 1,
+        },
+        {"ONNX MatMulNBits": 1},
     )
+
+
+def tokens_over(key, value=None, query=(2, 2, 5, 8), **options):
+    return Attention(query, key, value, **{"layout": "blhd"} | options)
+
+
+@pytest.mark.parametrize(
+    ("node", "weights", "expected"),
+    [
+        (
+            "Attention<q_num_heads=2, kv_num_heads=1, is_causal=1, scale=0.5>(x, k, k)",
+            {"k": (2, 5, 8)},
+            tokens_over((2, 1, 5, 8), causal=True, scale=0.5),
+        ),
+        (
+            "Attention<scale=0.35355339>(q, k, v, m)",
+            {"q": (2, 2, 5, 8), "k": (2, 2, 7, 8), "v": (2, 2, 7, 3), "m": (5, 7)},
+            tokens_over((2, 2, 7, 8), (2, 2, 7, 3), mask=True, layout="bhld"),
+        ),
+        (
+            "com.microsoft.Attention<num_heads=2, unidirectional=1>(x, w, b, , p)",
+            {"w": (16, 48), "b": (48,), "p": (2, 2, 2, 6, 8)},
+            tokens_over((2, 2, 11, 8), mask=True),
+        ),
+        (
+            "com.microsoft.MultiHeadAttention<num_heads=2>(x, k, v)",
+            {"k": (2, 3, 16), "v": (2, 3, 8)},
+            tokens_over((2, 2, 3, 8), (2, 2, 3, 4)),
+        ),
+        (
+            "com.microsoft.MultiHeadAttention<num_heads=2>(x, k)",
+            {"k": (2, 3, 2, 2, 8)},
+            tokens_over((2, 2, 3, 8)),
+        ),
+        (
+            "com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1>(q, , , p, p, n, n)",
+            {"q": (2, 1, 32), "p": (2, 1, 9, 8), "n": np.int32([9, 9])},
+            Attention((2, 2, 1, 8), (2, 1, 10, 8)),
+        ),
+    ],
+    ids=lambda value: value.partition("<")[0] if isinstance(value, str) else "",
+)
+def test_attention_is_read_with_its_cache(read, node, weights, expected):
+    counts, skipped = read(model_of(TOKENS, f"y = {node}", IMPORTS.replace("17", "23"), **weights))
+    assert [problem for problem in counts if problem.op == "attention"] == [expected]
+    assert not skipped
 
 
 def test_a_channels_last_convolution_keeps_its_layout(read):
