@@ -145,7 +145,7 @@ CASES = {
         ["Linear", "Attention", "Linear"],
     ),
     "attention weights": (lambda m, x: m.attention(t := tokens(x), t, t), []),
-    "masked attention": (masked_attention, ["Product"] + ["Linear"] * 4),
+    "masked attention": (masked_attention, ["Product"] + ["Linear"] * 3 + ["Attention", "Linear"]),
     "encoder": (
         lambda m, x: m.encoder(tokens(x)),
         ["Linear", "Attention", "Linear", "Linear gelu", "Linear"],
@@ -215,9 +215,26 @@ def test_attention(options, check, steps):
 
     model, x = Net(attend).eval(), torch.randn(2, 270, 3, 4, 64)
     fast = optimize(model, x)
-    assert [bool(step.prepared) for step in steps] == [True] * (options.keys() <= {"scale"})
+    assert [step.prepared.plan.problem.op for step in steps] == ["attention"]
     for tokens in (270, 12, 291):
         check(fast, model, torch.randn(3, tokens, 3, 4, 64))
+
+
+@pytest.mark.parametrize(
+    "mask_of",
+    [lambda x: x[:, None, None, :, 0] > -1, lambda x: x[0] @ x[0].T, lambda x: x[0, :, :1] > -1],
+    ids=["padding", "added", "whole rows"],
+)
+def test_attention_with_a_mask(mask_of, check, steps):
+    def attend(m, x):
+        q = x.unflatten(2, (2, -1)).transpose(1, 2)
+        return F.scaled_dot_product_attention(q, q.sin(), q.mT.contiguous().mT, mask_of(x / 2))
+
+    model, x = Net(attend).eval(), torch.randn(2, 50, 32)
+    fast = optimize(model, x)
+    assert steps[-1].prepared.plan.problem.mask
+    for tokens in (50, 50, 21):
+        check(fast, model, torch.randn(2, tokens, 32))
 
 
 def test_attention_over_an_image_can_be_viewed(check):
@@ -319,6 +336,6 @@ def test_one_module_serves_with_and_without_autocast(check, steps):
 
 def test_attention_in_a_half_type(check, steps):
     model = Net(lambda m, x: F.scaled_dot_product_attention(*x.unbind())).eval()
-    x = torch.randn(3, 1, 4, 270, 64, dtype=torch.bfloat16)
-    check(optimize(model, x), model, x, tolerance=2e-2)
-    assert steps[0].prepared.plan.problem.dtype == "float32"
+    x = torch.randn(3, 1, 4, 270, 64, dtype=torch.float16)
+    check(optimize(model, x), model, x, tolerance=4e-3)
+    assert steps[0].prepared.plan.problem.dtype == "float16"

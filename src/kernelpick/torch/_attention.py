@@ -1,80 +1,89 @@
-"""Attention without a mask, as two selected products around PyTorch's softmax."""
+"""`scaled_dot_product_attention` on a selected kernel."""
 
-import threading
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..kernels import operations
 from ..kernels.constraints import DEFAULT, Constraints
-from ..kernels.dtypes import spelled
+from ..kernels.errors import ProblemError
+from ..kernels.operations.attention.arranging import additive
 from ..kernels.strides import dense_strides
 from . import _choosing, _devices
-from ._layers import Product
+from ._layers import runs_directly
 from ._operations import FusedOp, PreparedCall
 
-# PyTorch's fused kernel never stores the scores, and is one call for the whole batch. So it keeps
-# the sequences whose scores would leave the cache, and those with too little work for five calls.
-_SCORES = range(1 << 18, 1 << 21)
-_LEAST_WIDTH = 64
-
-
-class _Scratch(threading.local):
-    """Every layer's scores. New memory for each would have to be paged in."""
-
-    def __init__(self) -> None:
-        with torch.inference_mode(False):
-            self.scores = torch.empty(_SCORES.stop, dtype=torch.float32, device="cpu")
-
-
-_SCRATCH = _Scratch()
+_EAGER = _choosing.Eager("cpu.vendor.torch_attention", torch.backends.cuda.matmul, repacks=False)
 
 
 @dataclass(eq=False)
 class Attention(FusedOp):
-    """The operands are queries, keys and values, each (batch, heads, tokens, width).
-
-    Half types are widened, so that the scores are float32, as they are in PyTorch's fused kernel.
-    """
+    """The operands are queries, keys and values, each (batch, heads, tokens, width), and perhaps a
+    mask, which is boolean or of their dtype."""
 
     scale: float | None
     order: tuple[int, ...]
     """Of the result's axes in memory."""
+    causal: bool = False
+    grouped: bool = False
     constraints: Constraints = DEFAULT
 
     def reference(self, *operands: Tensor) -> Tensor:
-        q, k, v = operands
-        return functional.scaled_dot_product_attention(q, k, v, scale=self.scale)
+        (q, k, v), mask = operands[:3], operands[3] if operands[3:] else None
+        return functional.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=self.causal, scale=self.scale, enable_gqa=self.grouped
+        )
+
+    def problem(self, *operands: Tensor) -> operations.Attention | None:
+        """None where the heads or the batch broadcast, or PyTorch would raise an error."""
+        q, k, v = (tuple(operand.shape) for operand in operands[:3])
+        layout = "blhd" if self.order == (0, 2, 1, 3) and min(q[1:3]) > 1 else "bhld"
+        options = len(operands) > 3, self.causal, self.scale, operands[0].dtype, layout
+        try:
+            problem = operations.Attention(q, k, v, *options)
+        except ProblemError:
+            return None
+        return problem if problem.flops and (self.grouped or k[1] in (1, q[1])) else None
 
     def prepare(self, operands: Sequence[Tensor], reuse_weights: bool) -> PreparedCall | None:
-        q, k, v = operands
-        (batch, heads, queries, width), keys = q.shape, k.shape[2]
-        alike = k.shape == (batch, heads, keys, width) and v.shape[:3] == k.shape[:3]
-        if not (alike and batch and width >= _LEAST_WIDTH and heads * queries * keys in _SCORES):
+        problem = self.problem(*operands)
+        if problem is None or self.order[-1] != 3:
             return None
-        if _choosing.is_fast_half(spelled(q.dtype), _devices.current_devices("cpu").selecting):
+        device, running = _devices.current_devices("cpu")
+        pick = _choosing.choose(problem, device, self.constraints, (), _EAGER)
+        if pick is None:
             return None
-        product, wide = Product(constraints=self.constraints), torch.float32
-        score = product.prepare((q[0].float(), k[0].float().mT), reuse_weights)
-        weights = q.new_empty(heads, queries, keys, dtype=wide)
-        mix = product.prepare((weights, v[0].float()), reuse_weights)
-        if not (score and mix):
-            return None  # PyTorch's products are the faster.
-        plans: Any = score.plan, mix.plan
-        scale = width**-0.5 if self.scale is None else self.scale
+        if self.constraints.exclusion(pick.kernel, problem, running):
+            running = device  # The kernel needs the threads that it was chosen for.
+        plan, direct = (
+            operations.make_plan(pick.kernel, problem, running),
+            runs_directly(pick.kernel),
+        )
+        stored = dense_strides(tuple(problem.output[axis] for axis in self.order), 1)
+        return PreparedCall(
+            problem.output,
+            tuple(stored[self.order.index(axis)] for axis in range(4)),
+            run=plan.runner if direct else lambda *arrays: plan(*arrays[:-1], out=arrays[-1]),
+            takes_arrays=direct,
+            arrange=functools.partial(_arranged, problem),
+            plan=plan,
+            choice=pick.choice,
+        )
 
-        def run(q: Tensor, k: Tensor, v: Tensor, result: Tensor) -> None:
-            scores = _SCRATCH.scores.as_strided(score.shape, score.strides)
-            mixed = q.new_empty(mix.shape, dtype=wide)
-            for index in range(batch):
-                plans[0](q[index].float() * scale, k[index].float().mT, scores)
-                plans[1](torch.softmax(scores, 2, out=scores), v[index].float(), mixed)
-                result[index].copy_(mixed)
 
-        shape = (batch, *mix.shape)
-        stored = dense_strides(tuple(shape[axis] for axis in self.order), 1)
-        strides = tuple(stored[self.order.index(axis)] for axis in range(4))
-        return PreparedCall(shape, strides, run, False, plan=score.plan, choice=score.choice)
+def _arranged(
+    problem: operations.Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
+) -> Sequence[Tensor | None]:
+    """With a contiguous last axis, and a mask that is added."""
+    if mask is not None:
+        mask = additive(mask, problem.dtype)
+        mask = _in_rows(mask.expand(*mask.shape[:-1], problem.depth)).expand(problem.scores)
+    return *map(_in_rows, (q, k, v)), mask
+
+
+def _in_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()

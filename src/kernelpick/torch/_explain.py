@@ -16,7 +16,6 @@ from ..kernels import registry
 from ..kernels.dtypes import spelled
 from ..kernels.problems import Problem
 from ..selector.workloads.summary import label
-from ._attention import Attention
 from ._moves import Join, MaxPool
 from ._program import SETTLE_AFTER, interceptor
 from ._steps import Step
@@ -82,13 +81,7 @@ def _report(step: Step, time_ms: float, pytorch_ms: float) -> LayerReport:
     path = re.sub(r"^[LG]\['\w+'\]|\._modules|\.__self__|getattr\(|[\"')\]]", "", step.site.title)
     name, prepared = re.sub(r"\[|, ", ".", path).strip(".") or "model", step.prepared
     if prepared and prepared.plan and prepared.choice:
-        # Attention is shown by its first product, whose prediction is not the layer's.
-        whole = not isinstance(step.operation, Attention)
-        answer = (
-            prepared.choice.kernel,
-            prepared.choice.source,
-            prepared.choice.predicted_ms if whole else None,
-        )
+        answer = prepared.choice.kernel, prepared.choice.source, prepared.choice.predicted_ms
         problem = prepared.plan.problem
         arithmetic = registry.kernel(prepared.plan.kernel).arithmetic(problem)
         return LayerReport(name, problem, *answer, time_ms, pytorch_ms, arithmetic)

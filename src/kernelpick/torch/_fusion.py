@@ -87,7 +87,8 @@ class _Fuser:
         for node in list(self._graph.nodes):
             match = None if node._erased or node in self._weights else matchers.get(name(node))
             spec = match(node) if match and is_dense(node) and not mutates(node) else None
-            if spec and all(is_dense(operand, node) for operand in spec.operands):
+            # Attention checks its own operands, since its mask may be boolean.
+            if spec and (spec.kind is Attention or all(is_dense(o, node) for o in spec.operands)):
                 self._replace(self._extended(spec, node), spec)
         for node in reversed(self._weights):
             if not node.users and node.op != "placeholder":
@@ -189,17 +190,21 @@ class _Fuser:
     def _attention(self, node: Node) -> FusedOpSpec | None:
         call = arguments(node, "query key value attn_mask dropout_p is_causal scale enable_gqa")
         operands, result = [call["query"], call["key"], call["value"]], example(node)
+        settings = {"scale": call["scale"], "causal": call["is_causal"] or False}
+        settings |= {"grouped": call["enable_gqa"] or False, "order": memory_order(result)}
         if (
-            any(call[option] for option in ("attn_mask", "dropout_p", "is_causal", "enable_gqa"))
-            or isinstance(call["scale"], Node)
-            or not all(is_dense(each) and example(each).ndim == 4 for each in operands)
+            call["dropout_p"]
+            or any(isinstance(value, Node) for value in settings.values())
+            or not all(is_dense(each, node) and example(each).ndim == 4 for each in operands)
             or not result.is_cpu
             or result.dtype == torch.float64
         ):
             return None
-        return FusedOpSpec(
-            Attention, operands, {"scale": call["scale"], "order": memory_order(result)}
-        )
+        if (mask := call["attn_mask"]) is not None:
+            if example(mask).dtype not in (torch.bool, result.dtype) or settings["causal"]:
+                return None
+            operands.append(mask)
+        return FusedOpSpec(Attention, operands, settings)
 
     def _max_pool(self, node: Node) -> FusedOpSpec | None:
         call = arguments(node, _POOL_ARGUMENTS, padding=0, dilation=1)
