@@ -1,9 +1,7 @@
 // The CPU kernels, on OpenMP's threads.
-#include <cstdint>
+#include "cpu.h"
 
-#include "kernels/cpu/native/catalog.h"
-#include "kernels/cpu/native/openmp_pool.h"
-#include "python.h"
+#include <cstdint>
 
 namespace kp {
 namespace {
@@ -35,12 +33,6 @@ class View {
 
  private:
   Py_buffer view_{};
-};
-
-// While it lives, the kernels have threads, and other Python threads may run.
-struct Computing {
-  nb::gil_scoped_release unlocked;
-  UsingPool threads{openmp_pool()};
 };
 
 struct SharedWeights {
@@ -91,6 +83,8 @@ PythonRunner plan_runner(std::string_view kernel, nb::handle problem, nb::handle
 }
 
 }  // namespace
+
+const Runner& runner_of(nb::handle runner) { return *nb::cast<const PythonRunner&>(runner).runner; }
 
 void bind_cpu(nb::module_& module) {
   const auto optional = nb::arg().none();
@@ -159,6 +153,7 @@ void bind_cpu(nb::module_& module) {
     const Index each = bytes / threads;
     parallel(threads, [=](int thread) { evict(reinterpret_cast<const char*>(address) + thread * each, each); });
   });
+  bind_graph(module);
 }
 
 }  // namespace kp

@@ -83,6 +83,32 @@ def evict(address: int, nbytes: int, threads: int, /) -> None: ...
 def activate(activation: str, dtype: str, array: Any, count: int, /) -> None: ...
 def max_pool(x: Any, y: Any, sizes: Sequence[int], threads: int, /) -> None: ...
 
+# Graphs: src/bindings/graph.cpp
+
+_Form = tuple[tuple[int, ...], tuple[int, ...]]
+
+class Graph:
+    def add(
+        self,
+        op: str,
+        inputs: Sequence[int],
+        integers: Sequence[int],
+        sizes: Sequence[int],
+        number: float,
+        /,
+    ) -> int: ...
+    def add_output(self, node: int, order: Sequence[int] | None, /) -> None: ...
+    def plan(
+        self, inputs: Sequence[_Form], sizes: Sequence[int], device: Any, plan_layer: Any, /
+    ) -> Schedule: ...
+
+class Schedule:
+    arena_bytes: int
+    outputs: list[_Form]
+    instructions: list[tuple[int, str]]
+    def views(self, index: int, /) -> list[tuple[int, int, _Form]]: ...
+    def run(self, arena: int, tensors: Sequence[int], first: int, end: int, /) -> None: ...
+
 # Models and rankings: src/bindings/selector.cpp
 
 LEAST_SCORE: float

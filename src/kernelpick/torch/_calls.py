@@ -33,7 +33,8 @@ def name(node: Node) -> str:
 
 def is_opaque(node: Node) -> bool:
     """Whether it is a call that may do anything with its operands."""
-    return node.op.startswith("call") and not name(node) and "operation" not in node.meta
+    ours = "operation" in node.meta or "formula" in node.meta or "restores" in node.meta
+    return node.op.startswith("call") and not name(node) and not ours
 
 
 def arguments(node: Node, names: str, **defaults: Any) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from ._fusion import fuse
 from ._layers import Convolution, Upsampling
 from ._moves import Join, MaxPool
 from ._opening import open_calls
+from ._partition import form_stretches
 from ._program import FusedOpCache, Program
 from ._steps import CallSite
 
@@ -85,7 +86,9 @@ def compile_graph(
     _autocast.drop_unfused_casts(casts)
     if not any("operation" in node.meta for node in graph.nodes):
         return forward
-    _keep_layouts(graph, transparent)
+    moved = _keep_layouts(graph, transparent)
+    if transparent:
+        form_stretches(graph, moved)
     inputs = [node for node in graph.nodes if node.op == "placeholder"]
     sized = [index for index, node in enumerate(inputs) if _varies(_calls.example(node))]
     layers = _call_steps(graph, transparent)
@@ -146,10 +149,11 @@ def _varies(value: object) -> bool:
     return isinstance(value, Tensor) and any(isinstance(s, torch.SymInt) for s in value.shape)
 
 
-def _keep_layouts(graph: Graph, transparent: bool) -> None:
+def _keep_layouts(graph: Graph, transparent: bool) -> set[Node]:
     """Lets images stay channels-last inside the graph, and gives its caller PyTorch's layouts.
 
     In a graph that could tell the difference, every result goes back to PyTorch's layout.
+    Returns the values whose layout may not be PyTorch's.
     """
     moved: set[Node] = set()
     for node in list(graph.nodes):
@@ -161,8 +165,8 @@ def _keep_layouts(graph: Graph, transparent: bool) -> None:
                 _restore(graph, operand, node)
         elif (not spec or spec.kind is Attention) and moved.intersection(node.all_input_nodes):
             moved.add(node)
-            if transparent and _calls.name(node) in ("view", "view_as"):
-                _view_to_reshape(node)
+        if transparent and _calls.name(node) in ("view", "view_as"):
+            _view_to_reshape(node)
     if transparent:
         bases = Aliasing(graph).bases
         for node in moved.intersection(graph.output_node().all_input_nodes):
@@ -172,6 +176,7 @@ def _keep_layouts(graph: Graph, transparent: bool) -> None:
         for node in [node for node in moved if "operation" in node.meta]:
             if any("operation" not in user.meta for user in node.users):
                 _restore(graph, node)
+    return moved
 
 
 def _is_layout_bound(node: Node) -> bool:
@@ -194,6 +199,7 @@ def _restore(graph: Graph, node: Node, user: Node | None = None) -> None:
         return
     with graph.inserting_before(user or node.next):
         restored = graph.call_function(_in_order, (node, _calls.memory_order(value)))
+    restored.meta.update(example_value=value, restores=True)
     node.replace_all_uses_with(restored, lambda u: u is user if user else u is not restored)
 
 
@@ -220,5 +226,5 @@ def _call_steps(graph: Graph, transparent: bool) -> list[tuple[Any, CallSite]]:
             with graph.inserting_before(node):
                 step = graph.call_function(operator.getitem, (steps, len(layers)))
             node.target, node.args = operator.call, (step, *node.args)
-            layers.append((spec, CallSite(spec.title, sources, life)))
+            layers.append((spec, CallSite(spec.title, sources, life, position)))
     return layers

@@ -106,6 +106,7 @@ class _Fuser:
         with self._graph.inserting_before(last):
             fused = self._node(spec, last)
             if spec.kind is Upsampling:
+                fused.meta["example_value"] = _blocks(example(spec.operands[0]), example(last))
                 fused = self._node(FusedOpSpec(Join, [fused], title=spec.title), last)
         last.replace_all_uses_with(fused)
         for node in reversed(chain):
@@ -291,6 +292,14 @@ class _Fuser:
             return False
         spec.settings["max_pool"] = True
         return True
+
+
+def _blocks(images: Any, upsampled: Any) -> Any:
+    """What an `Upsampling` gives, before its blocks become pixels."""
+    (n, k, *larger), (h, w) = upsampled.shape, images.shape[2:]
+    r, s = (after // before for after, before in zip(hints(larger), hints([h, w]), strict=True))
+    with images.fake_mode:
+        return images.new_empty(n, k, h, r, w, s)
 
 
 def _sole_user(node: Node) -> Node | None:

@@ -17,13 +17,13 @@ from ..kernels.errors import KernelpickError, KernelpickWarning
 from ._arena import Arena
 from ._fusion import FusedOpSpec
 from ._operations import FusedOp
+from ._steps import SETTLE_AFTER as SETTLE_AFTER
 from ._steps import CallSite, Step
+from ._stretches import LayerCache, Stretch, StretchSpec, StretchStep
 from ._weights import WeightWatch
 
 MAX_SIZES = 32
 """Input sizes whose plans are kept."""
-SETTLE_AFTER = 8
-"""Calls at one size, after which weights are transformed again for a faster kernel."""
 
 FusedOpCache = weakref.WeakValueDictionary[Hashable, FusedOp]
 
@@ -34,7 +34,7 @@ interceptor = contextvars.ContextVar("interceptor", default=None)
 
 @dataclass
 class _Schedule:
-    steps: list[Step]
+    steps: list[Step | StretchStep]
     calls: int = 0
 
 
@@ -42,7 +42,7 @@ class _Workspace:
     """What one call has to itself."""
 
     def __init__(self) -> None:
-        self.arena = Arena()
+        self.arena, self.layers = Arena(), LayerCache()
         self.schedules: OrderedDict[Hashable, _Schedule] = OrderedDict()
 
 
@@ -65,7 +65,9 @@ class _FallbackWarner:
 class _BoundGraph:
     """The graph with one model's weights."""
 
-    def __init__(self, operations: list[FusedOp], weights: Sequence[Tensor], gone: Any) -> None:
+    def __init__(
+        self, operations: list[FusedOp | Stretch], weights: Sequence[Tensor], gone: Any
+    ) -> None:
         self.operations, self.watch = operations, WeightWatch(weights)
         self.idle: list[_Workspace] = []
         self._references = [weakref.ref(weight, gone) for weight in weights]
@@ -77,7 +79,7 @@ class Program:
     def __init__(
         self,
         forward: Callable[..., Any],
-        layers: Sequence[tuple[FusedOpSpec, CallSite]],
+        layers: Sequence[tuple[FusedOpSpec | StretchSpec, CallSite]],
         sized: Sequence[int],
         operations: FusedOpCache,
     ) -> None:
@@ -109,14 +111,12 @@ class Program:
             instance.idle.append(workspace)
 
     def _instantiate(self, model: Hashable, inputs: Any, weights: list[Tensor]) -> _BoundGraph:
-        operations = []
-        for spec, _ in self._layers:
-            identity = spec.identity(inputs)
-            operation = self._shared.get(identity) or spec.build(inputs)
-            # An identity names addresses, which must not be reused while it can be found.
-            operation.sources = [inputs[i].untyped_storage() for i in spec.inputs()]
-            self._shared[identity] = operation
-            operations.append(operation)
+        operations: list[FusedOp | Stretch] = [
+            Stretch(spec, [self._operation(layer, inputs) for layer in spec.layers])
+            if isinstance(spec, StretchSpec)
+            else self._operation(spec, inputs)
+            for spec, _ in self._layers
+        ]
         forget = functools.partial(_forget, weakref.ref(self), model)
         instance = _BoundGraph(operations, weights, forget)
         if not instance.watch.is_reliable:
@@ -129,6 +129,14 @@ class Program:
             )
         return instance
 
+    def _operation(self, spec: FusedOpSpec, inputs: Any) -> FusedOp:
+        identity = spec.identity(inputs)
+        operation = self._shared.get(identity) or spec.build(inputs)
+        # An identity names addresses, which must not be reused while it can be found.
+        operation.sources = [inputs[i].untyped_storage() for i in spec.inputs()]
+        self._shared[identity] = operation
+        return operation
+
     def _run(self, instance: _BoundGraph, workspace: _Workspace, inputs: Sequence[Any]) -> Any:
         size = (torch.get_num_threads(), *[inputs[index].shape for index in self._sized])
         schedule = workspace.schedules.get(size)
@@ -137,12 +145,10 @@ class Program:
         workspace.schedules.move_to_end(size)
         schedule.calls += 1
         steps: Sequence[Any] = schedule.steps
-        if schedule.calls == SETTLE_AFTER and any(
-            s.prepared and s.prepared.provisional for s in steps
-        ):
+        if schedule.calls == SETTLE_AFTER and any(step.provisional for step in steps):
             return self._first_run(instance, workspace, size, inputs, reuse_weights=False)
         if plans.OBSERVERS or interceptor.get():
-            steps = [functools.partial(_watched, step) for step in steps]
+            steps = [functools.partial(step.watched, interceptor.get()) for step in steps]
         return self._forward(steps, *inputs)
 
     def _first_run(
@@ -154,7 +160,7 @@ class Program:
         reuse_weights: bool,
     ) -> Any:
         builder = _StepBuilder(
-            instance.operations, self._sites, workspace.arena, reuse_weights, self._warn
+            instance.operations, self._sites, workspace, reuse_weights, self._warn
         )
         steps = [functools.partial(builder.run, number) for number in range(len(self._sites))]
         outputs = self._forward(steps, *inputs)
@@ -169,35 +175,35 @@ class _StepBuilder:
 
     def __init__(
         self,
-        operations: list[FusedOp],
+        operations: list[FusedOp | Stretch],
         sites: list[CallSite],
-        arena: Arena,
+        workspace: _Workspace,
         reuse_weights: bool,
         warn: _FallbackWarner,
     ) -> None:
         self._operations, self._sites = operations, sites
         self._warn = warn
-        self._arena, self._reuse_weights = arena, reuse_weights
-        self.steps: list[Step] = []
-        arena.restart()
+        self._workspace, self._reuse_weights = workspace, reuse_weights
+        self.steps: list[Step | StretchStep] = []
+        workspace.arena.restart()
 
-    def run(self, number: int, *operands: Tensor) -> Tensor:
+    def run(self, number: int, *operands: Any) -> Any:
         # A step's result has its place before it is computed, so the steps that take only such
         # results are made at once. Between kernels, with cold caches, that is far slower.
         waiting = operands if number == len(self.steps) else None
         while waiting:
             index = len(self.steps)
-            step = Step(
-                self._operations[index],
-                self._sites[index],
-                waiting,
-                self._reuse_weights,
-                self._warn,
-            )
-            step.place(self._arena, waiting)
+            operation = self._operations[index]
+            arguments = self._sites[index], waiting, self._reuse_weights, self._warn
+            step: Step | StretchStep
+            if isinstance(operation, Stretch):
+                step = StretchStep(operation, *arguments, self._workspace.layers)
+            else:
+                step = Step(operation, *arguments)
+            step.place(self._workspace.arena, waiting)
             self.steps.append(step)
             waiting = self._known_operands(index + 1)
-        return _watched(self.steps[number], *operands)
+        return self.steps[number].watched(interceptor.get(), *operands)
 
     def _known_operands(self, number: int) -> tuple[Tensor, ...] | None:
         sources = self._sites[number].sources if number < len(self._sites) else ()
@@ -208,14 +214,3 @@ class _StepBuilder:
 def _forget(program: weakref.ref[Program], model: Hashable, _weight: object) -> None:
     if alive := program():
         alive._instances.pop(model, None)
-
-
-def _watched(step: Step, *operands: Tensor) -> Tensor:
-    intercept = interceptor.get()
-    result = intercept(step, *operands) if intercept else step(*operands)
-    if (
-        step.prepared and step.prepared.plan and step.prepared.takes_arrays
-    ):  # It went round the plan's call.
-        for observe in plans.OBSERVERS:
-            observe(step.prepared.plan)
-    return result

@@ -7,10 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..kernels import plans
 from ..kernels.cpu.arrays import from_torch
 from ..kernels.errors import DeviceError, KernelpickError, NoKernelError
 from ._arena import Arena
 from ._operations import FusedOp, PreparedCall
+
+SETTLE_AFTER = 8
+"""Calls at one size, after which weights are transformed again for a faster kernel."""
 
 
 class CallSite(NamedTuple):
@@ -21,6 +25,7 @@ class CallSite(NamedTuple):
     """For each operand, the number of the step whose result it is, if it is one."""
     life: tuple[int, int] | None
     """The positions between which its result is needed, or None if it may outlive the call."""
+    position: int = 0
 
 
 class Step:
@@ -50,6 +55,29 @@ class Step:
         # Operands that are the same tensors in every call, and the arguments of `run` for them.
         self._operands: Sequence[Tensor | None] = (None,)
         self._arguments: Sequence[Any] = ()
+
+    @property
+    def provisional(self) -> bool:
+        return bool(self.prepared and self.prepared.provisional)
+
+    def aim(self, place: Tensor | None) -> None:
+        """Has the next calls write to `place`, if it is laid out as the result is."""
+        prepared, self.result, self._target = self.prepared, None, None
+        if prepared and place is not None and place.stride() == prepared.strides:
+            self.result = place
+            [self._target] = _passed(prepared, [prepared.target(place)])
+
+    def watched(self, intercept: Callable[..., Tensor] | None, *operands: Tensor) -> Tensor:
+        """A call that `intercept(step, *operands)` makes, if it is given, and observers see."""
+        result = intercept(self, *operands) if intercept else self(*operands)
+        self.notify()
+        return result
+
+    def notify(self) -> None:
+        """Tells the observers of a call that went round the plan's own."""
+        if self.prepared and self.prepared.plan and self.prepared.takes_arrays:
+            for observe in plans.OBSERVERS:
+                observe(self.prepared.plan)
 
     def place(self, arena: Arena, operands: Sequence[Tensor]) -> None:
         """Takes a buffer for the result, and prepares the whole call if the operands have too."""

@@ -1,0 +1,72 @@
+#include "kernels/cpu/native/graph/taps.h"
+
+namespace kp::graph {
+namespace {
+
+// Calls taps(output, add) for each output, which calls add(position, weight) for each of its taps.
+template <class Each>
+Taps table(Index outputs, const Each& taps) {
+  require(outputs > 0, "a tensor is empty");
+  Taps made;
+  for (Index output = 0; output < outputs; ++output) {
+    taps(output, [&](Index position, float weight) { made.taps.push_back({position, weight}); });
+    made.starts.push_back(Index(made.taps.size()));
+  }
+  return made;
+}
+
+Taps windows(Index size, Index window, Index stride, Index padding, bool round_up, bool padding_counts) {
+  require(window > 0 && stride > 0 && 2 * padding <= window, "a pooling's window, stride or padding is out of range");
+  const Index room = size + 2 * padding - window + round_up * (stride - 1);
+  Index outputs = room < 0 ? 0 : room / stride + 1;
+  if ((outputs - 1) * stride >= size + padding) --outputs;  // It would start in the padding.
+  return table(outputs, [&](Index output, const auto& add) {
+    const Index start = output * stride - padding, stop = std::min(start + window, size + padding);
+    const Index first = std::max<Index>(start, 0), end = std::min(stop, size);
+    for (Index at = first; at < end; ++at) add(at, 1.f / (padding_counts ? stop - start : end - first));
+  });
+}
+
+// Positions are found in float32, as PyTorch finds them.
+Taps linear(Index size, Index outputs, bool corners) {
+  const float scale = corners ? (outputs > 1 ? float(size - 1) / (outputs - 1) : 0) : float(size) / outputs;
+  return table(outputs, [&](Index output, const auto& add) {
+    if (size == outputs) return add(output, 1);
+    const float at = corners ? scale * output : std::max(scale * (output + 0.5f) - 0.5f, 0.f);
+    const Index first = std::min(Index(at), size - 1);
+    const float second = std::clamp(at - first, 0.f, 1.f);
+    add(first, 1 - second), add(std::min(first + 1, size - 1), second);
+  });
+}
+
+Taps edges(Index size, Index before, Index after, bool reflect) {
+  require(!reflect || std::max(before, after) < size, "a reflection is wider than the image");
+  return table(before + size + after, [&](Index output, const auto& add) {
+    const Index at = output - before, nearest = std::clamp<Index>(at, 0, size - 1);
+    add(reflect ? 2 * nearest - at : nearest, 1);
+  });
+}
+
+}  // namespace
+
+Taps taps_of(const Node& node, const Shape& sizes, int axis, Index size) {
+  const auto integer = [&](int index) { return node.integers[2 * index + axis]; };
+  switch (node.op) {
+    case Op::max_pool:
+    case Op::average_pool:
+      return windows(size, integer(0), integer(1), integer(2), integer(3), node.op == Op::average_pool && integer(4));
+    case Op::adaptive_pool:
+      return table(sizes[axis], [&](Index output, const auto& add) {
+        const Index first = output * size / sizes[axis], end = ceil_div((output + 1) * size, sizes[axis]);
+        for (Index at = first; at < end; ++at) add(at, 1.f / (end - first));
+      });
+    case Op::resize_nearest:
+      return table(sizes[axis], [&](Index output, const auto& add) {
+        add(std::min(Index(output * (float(size) / sizes[axis])), size - 1), 1);
+      });
+    case Op::resize_linear: return linear(size, sizes[axis], integer(0));
+    default: return edges(size, integer(0), integer(1), node.op == Op::pad_reflect);
+  }
+}
+
+}  // namespace kp::graph
