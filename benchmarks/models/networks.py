@@ -136,11 +136,8 @@ NETWORKS: dict[str, tuple[Callable[[], nn.Module], int]] = {
 }
 
 
-def build(name: str, batch: int) -> tuple[nn.Module, Tensor]:
-    """The network in eval mode, and an input. Activations keep their scale through the depth."""
-    torch.manual_seed(0)
-    make, edge = NETWORKS[name]
-    model = make().eval()
+def initialized(model: nn.Module) -> nn.Module:
+    """In eval mode, with weights under which activations keep their scale through the depth."""
     for module in model.modules():
         if isinstance(module, nn.Conv2d):
             nn.init.kaiming_normal_(module.weight)
@@ -149,4 +146,11 @@ def build(name: str, batch: int) -> tuple[nn.Module, Tensor]:
             nn.init.normal_(module.bias, std=0.1)
             nn.init.normal_(module.running_mean, std=0.1)
             nn.init.uniform_(module.running_var, 0.8, 1.2)
-    return model, torch.randn(batch, 3, edge, edge)
+    return model.eval()
+
+
+def build(name: str, batch: int) -> tuple[nn.Module, Tensor]:
+    """The network in eval mode, and an input."""
+    torch.manual_seed(0)
+    make, edge = NETWORKS[name]
+    return initialized(make()), torch.randn(batch, 3, edge, edge)
