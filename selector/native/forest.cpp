@@ -17,8 +17,8 @@ constexpr std::size_t kMaxGrowth = 16;
 
 // Leaves are added this many values at a time, and past their end.
 constexpr std::size_t kChunk = 8;
-typedef std::int16_t Values __attribute__((vector_size(2 * kChunk)));
-typedef std::int32_t Sums __attribute__((vector_size(4 * kChunk)));
+typedef std::int32_t Sums __attribute__((vector_size(2 * kChunk)));
+typedef std::uint32_t Bits __attribute__((vector_size(2 * kChunk)));
 
 std::uint32_t key_of(float value) {
   value += 0.f;  // Minus zero becomes zero.
@@ -81,13 +81,13 @@ Forest::Forest(const std::vector<std::int16_t>& splits, const std::vector<float>
 }
 
 void Forest::add_group(const Tree* trees, int count, const std::vector<std::int16_t>& splits, const std::vector<std::uint32_t>& payloads) {
-  const Group& group = groups_.emplace_back(Group{count, trees->depth, features_.size(), ends_.size()});
+  const Group& group = groups_.emplace_back(Group{count, trees->depth, first_leaves_.size(), features_.size(), ends_.size()});
   const std::size_t bottom = std::size_t(count) << group.depth;
   features_.resize(features_.size() + bottom), last_left_.resize(features_.size(), kAlwaysLeft);
   ends_.resize(ends_.size() + bottom);
   std::vector<std::size_t> places;  // In the heap, of the tree's nodes in the file's order.
   for (int i = 0; i < count; ++i) {
-    first_leaves_.push_back(trees[i].first_leaf);
+    first_leaves_.push_back(trees[i].first_leaf * outputs_);
     places.assign(1, count + i);
     for (std::size_t next = 0; next < places.size(); ++next) {
       std::size_t place = places[next];
@@ -104,48 +104,59 @@ void Forest::add_group(const Tree* trees, int count, const std::vector<std::int1
 }
 
 template <class Reach>
-void Forest::walk(const Row& row, const Reach& reach) const {
-  std::size_t tree = 0;
-  for (const Group& group : groups_) {
-    const std::uint8_t* features = &features_[group.first_split];
-    const std::uint32_t* last_left = &last_left_[group.first_split];
-    const auto in_step = [&](auto constant) {
-      constexpr std::size_t kCount = decltype(constant)::value;
-      std::size_t at[kCount];
+void Forest::walk(const Group& group, const Row& row, const Reach& reach) const {
+  const std::uint8_t* features = &features_[group.first_split];
+  const std::uint32_t* last_left = &last_left_[group.first_split];
+  const auto in_step = [&](auto constant) {
+    constexpr std::size_t kCount = decltype(constant)::value;
+    std::size_t at[kCount];
 #pragma GCC unroll 16
-      for (std::size_t i = 0; i < kCount; ++i) at[i] = kCount + i;
-      for (int level = group.depth; level > 0; --level)
+    for (std::size_t i = 0; i < kCount; ++i) at[i] = kCount + i;
+    for (int level = group.depth; level > 0; --level)
 #pragma GCC unroll 16
-        for (std::size_t i = 0; i < kCount; ++i) at[i] = at[i] + at[i] + (last_left[at[i]] < row.keys[features[at[i]]]);
-      const std::size_t to_end = group.first_end - (kCount << group.depth);
+      for (std::size_t i = 0; i < kCount; ++i) at[i] = at[i] + at[i] + (last_left[at[i]] < row.keys[features[at[i]]]);
+    const std::size_t to_end = group.first_end - (kCount << group.depth);
 #pragma GCC unroll 16
-      for (std::size_t i = 0; i < kCount; ++i) reach(tree++, ends_[to_end + at[i]]);
-    };
-    if (group.trees == kAbreast) in_step(std::integral_constant<std::size_t, kAbreast>{});
-    else in_step(std::integral_constant<std::size_t, 1>{});
-  }
+    for (std::size_t i = 0; i < kCount; ++i) reach(i, ends_[to_end + at[i]]);
+  };
+  if (group.trees == kAbreast) in_step(std::integral_constant<std::size_t, kAbreast>{});
+  else in_step(std::integral_constant<std::size_t, 1>{});
 }
 
 double Forest::predict(const Row& row) const {
   std::int32_t sum = 0;
-  walk(row, [&](std::size_t, std::uint16_t value) { sum += std::int16_t(value); });
+  for (const Group& group : groups_) walk(group, row, [&](std::size_t, std::uint16_t value) { sum += std::int16_t(value); });
   return unit_ * sum;
 }
 
 void Forest::predict(const Row& row, double* outputs) const {
   if (outputs_ == 1) return void(*outputs = predict(row));
-  const std::size_t chunks = ceil_div(outputs_, kChunk);
-  Sums sums[kMaxOutputs / kChunk];
-  std::memset(sums, 0, chunks * sizeof(Sums));
-  walk(row, [&](std::size_t tree, std::uint16_t leaf) {
-    const std::int16_t* next = &leaves_[(first_leaves_[tree] + leaf) * outputs_];
-    for (std::size_t i = 0; i < chunks; ++i, next += kChunk) {
-      Values values;
-      std::memcpy(&values, next, sizeof values);
-      sums[i] += __builtin_convertvector(values, Sums);
+  // A chunk's sums stay in registers for a batch of trees, whose leaves are all fetched at once.
+  constexpr std::size_t kBatch = 128;
+  const std::int16_t* reached[kBatch];
+  std::size_t count = 0;
+  std::fill_n(outputs, outputs_, 0.0);
+  const auto add_batch = [&] {
+    for (std::size_t first = 0; first < outputs_; first += kChunk) {
+      Sums even = {}, odd = {};
+      for (std::size_t i = 0; i < count; ++i) {
+        Sums pairs;  // Each holds two values, which shifts take apart.
+        std::memcpy(&pairs, reached[i] + first, sizeof pairs);
+        even += Sums(Bits(pairs) << 16) >> 16, odd += pairs >> 16;
+      }
+      for (std::size_t i = 0; i < kChunk && first + i < outputs_; ++i) outputs[first + i] += (i % 2 ? odd : even)[i / 2];
     }
-  });
-  for (std::size_t i = 0; i < outputs_; ++i) outputs[i] = unit_ * sums[i / kChunk][i % kChunk];
+    count = 0;
+  };
+  for (const Group& group : groups_) {
+    if (count + group.trees > kBatch) add_batch();
+    walk(group, row, [&](std::size_t tree, std::uint16_t leaf) {
+      reached[count + tree] = &leaves_[first_leaves_[group.first_tree + tree] + leaf * outputs_];
+    });
+    count += group.trees;
+  }
+  add_batch();
+  for (std::size_t i = 0; i < outputs_; ++i) outputs[i] *= unit_;
 }
 
 }  // namespace kp

@@ -44,22 +44,22 @@ class Forest {
   // are 2i and 2i + 1. So no node holds a link, and the upper levels share a few cache lines.
   struct Group {
     int trees, depth;
-    std::size_t first_split, first_end;  // Where its nodes start in the arrays below.
+    std::size_t first_tree, first_split, first_end;  // Where it starts in the arrays below.
   };
   struct Tree;
 
   void add_group(const Tree* trees, int count, const std::vector<std::int16_t>& splits, const std::vector<std::uint32_t>& payloads);
 
-  // Calls reach(the tree's number, its entry of ends_) for each tree.
+  // Calls reach(the tree's place in the group, its entry of ends_) for each tree.
   template <class Reach>
-  void walk(const Row& row, const Reach& reach) const;
+  void walk(const Group& group, const Row& row, const Reach& reach) const;
 
   std::vector<Group> groups_;
   std::vector<std::uint8_t> features_;
   std::vector<std::uint32_t> last_left_;  // The highest key that goes left.
   // The bottom level. It holds a leaf's value or, if there are several, its number within its tree.
   std::vector<std::uint16_t> ends_;
-  std::vector<std::size_t> first_leaves_;  // Of each tree, in the order of the walk.
+  std::vector<std::size_t> first_leaves_;  // Where each tree's values start in leaves_.
   std::vector<std::int16_t> leaves_;
   double unit_;
   std::size_t inputs_, outputs_;

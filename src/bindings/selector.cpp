@@ -1,5 +1,6 @@
 // Models and rankings. A row of features travels as the bytes of its float32 values.
 #include <cstring>
+#include <unordered_map>
 
 #include "python.h"
 #include "selector/native/ranking.h"
@@ -44,6 +45,15 @@ Facts facts_of(nb::handle facts) {
   return read;
 }
 
+// A ranking, with the problem that it points into.
+struct Ranked {
+  Ranked(const Chooser& chooser, nb::handle problem, nb::handle request, nb::handle facts)
+      : problem(problem_of(problem)), ranking(chooser, *this->problem, request_of(request), facts_of(facts)) {}
+
+  const std::unique_ptr<Problem> problem;
+  const Ranking ranking;
+};
+
 // A Chooser, with the Python objects that it points into.
 class PythonChooser {
  public:
@@ -52,8 +62,16 @@ class PythonChooser {
         chooser{{device_of(device), listed(kernels), texts_of(denied), ranker_of(ranker)}, ranker_of(ranker), device_of(home)},
         device_name(field(device, "name")),
         lender_name(chooser.home.name == chooser.eligibility.device.name ? nb::none() : field(home, "name")),
-        choice_class(std::move(choice_class)) {}
+        choice_class(std::move(choice_class)) {
+    for (const Candidate& each : chooser.eligibility.candidates()) names_.emplace(&each.name, nb::cast(each.name));
+  }
   PythonChooser(const PythonChooser&) = delete;
+
+  // One Python string for each candidate's name. Others, from pins and timings, are made afresh.
+  nb::object name_of(const std::string* kernel) const {
+    const auto known = names_.find(kernel);
+    return known == names_.end() ? nb::cast(*kernel) : known->second;
+  }
 
  private:
   static const Ranker* ranker_of(nb::handle ranker) { return ranker.is_none() ? nullptr : nb::cast<const Ranker*>(ranker); }
@@ -67,44 +85,55 @@ class PythonChooser {
 
   nb::object kept_;
   std::vector<KernelHandle> handles_;
+  std::unordered_map<const std::string*, nb::object> names_;
 
  public:
   const Chooser chooser;
   const nb::object device_name, lender_name, choice_class;
+  std::shared_ptr<const Ranked> latest;
 };
 
+// A question, and the ranking that answers it. A selector caches thousands of these, so only a
+// chooser's latest ranking stays in memory. An earlier one is worked out again if it is read.
 class PythonRanking {
  public:
   PythonRanking(nb::pointer_and_handle<PythonChooser> chooser, nb::handle problem, nb::handle request, nb::handle facts)
-      : kept_{nb::borrow(chooser.h), nb::borrow(problem)},
-        problem_(problem_of(problem)),
-        ranking(chooser.p->chooser, *problem_, request_of(request), facts_of(facts)) {}
+      : chooser_(*chooser.p), kept_(nb::borrow(chooser.h)), problem_(nb::borrow(problem)), request_(nb::borrow(request)), facts_(nb::borrow(facts)) {}
+
+  // Hold the result while it is in use: a kernel that describes itself in Python lets other threads run.
+  std::shared_ptr<const Ranked> ranked() {
+    if (auto known = ranked_.lock()) return known;
+    // Not make_shared, whose one block would last as long as the weak pointer.
+    const std::shared_ptr<const Ranked> fresh(new Ranked(chooser_.chooser, problem_, request_, facts_));
+    ranked_ = chooser_.latest = fresh;
+    return fresh;
+  }
 
   // The first `most` kernels other than `chosen`, each as `Choice.to_dict` gives it.
-  nb::list alternatives(std::string_view chosen, std::optional<std::size_t> most) const {
+  nb::list alternatives(std::string_view chosen, std::optional<std::size_t> most) {
     nb::list others;
-    for (const Entry& entry : ranking.entries(most ? *most + 1 : Ranking::kAll, false)) {
+    const auto held = ranked();
+    for (const Entry& entry : held->ranking.entries(most ? *most + 1 : Ranking::kAll, false)) {
       if (*entry.kernel == chosen || others.size() == most) continue;
       nb::dict other;
-      other[interned("kernel")] = *entry.kernel, other[interned("predicted_ms")] = entry.ms;
+      other[interned("kernel")] = chooser_.name_of(entry.kernel), other[interned("predicted_ms")] = entry.ms;
       others.append(other);
     }
     return others;
   }
 
-  nb::list entries(std::optional<std::size_t> most, bool every) const {
+  nb::list entries(std::optional<std::size_t> most, bool every) {
     nb::list all;
-    for (const Entry& entry : ranking.entries(most.value_or(Ranking::kAll), every))
+    const auto held = ranked();
+    for (const Entry& entry : held->ranking.entries(most.value_or(Ranking::kAll), every))
       all.append(nb::make_tuple(*entry.kernel, entry.ms, interned(kSourceNames[int(entry.source)])));
     return all;
   }
 
  private:
-  nb::object kept_[2];
-  std::unique_ptr<Problem> problem_;
-
- public:
-  const Ranking ranking;
+  PythonChooser& chooser_;
+  nb::object kept_, problem_, request_, facts_;
+  std::weak_ptr<const Ranked> ranked_;
 };
 
 nb::object rank(nb::pointer_and_handle<PythonChooser> chooser, nb::handle problem, nb::handle request, nb::handle facts) {
@@ -118,12 +147,13 @@ nb::object rank(nb::pointer_and_handle<PythonChooser> chooser, nb::handle proble
 // A Python Choice, which keeps its ranking for the alternatives, or None if every kernel is ruled out.
 nb::object choose(nb::pointer_and_handle<PythonChooser> chooser, nb::handle problem, nb::handle request, nb::handle facts) {
   const nb::object ranking = rank(chooser, problem, request, facts);
-  const std::optional<Choice> best = nb::inst_ptr<PythonRanking>(ranking)->ranking.choice();
+  const auto held = nb::inst_ptr<PythonRanking>(ranking)->ranked();
+  const std::optional<Choice> best = held->ranking.choice();
   if (!best) return nb::none();
   auto* type = reinterpret_cast<PyTypeObject*>(chooser.p->choice_class.ptr());
   nb::object choice = owned(type->tp_new(type, nb::tuple().ptr(), nullptr));
   set_field(choice, "_ranking", ranking);
-  set_field(choice, "kernel", nb::cast(*best->kernel));
+  set_field(choice, "kernel", chooser.p->name_of(best->kernel));
   set_field(choice, "source", interned(kSourceNames[int(best->source)]));
   set_field(choice, "predicted_ms", nb::cast(best->ms));
   set_field(choice, "device", chooser.p->device_name);
@@ -182,8 +212,8 @@ void bind_selector(nb::module_& module) {
   nb::class_<PythonRanking>(module, "Ranking")
       .def("alternatives", &PythonRanking::alternatives, nb::arg(), optional)
       .def("entries", &PythonRanking::entries, optional, nb::arg())
-      .def("exclusion", [](const PythonRanking& self, const std::string& kernel) { return to_python(self.ranking.exclusion(kernel)); })
-      .def("excluded", [](const PythonRanking& self) { return self.ranking.excluded(); });
+      .def("exclusion", [](PythonRanking& self, const std::string& kernel) { return to_python(self.ranked()->ranking.exclusion(kernel)); })
+      .def("excluded", [](PythonRanking& self) { return self.ranked()->ranking.excluded(); });
 }
 
 }  // namespace kp
