@@ -106,10 +106,11 @@ std::string PackedFields::pack(const CheckedFields& fields) {
 
 std::string_view PackedFields::text(const char* name) const {
   const std::string_view wanted = name;
-  for (std::size_t at = 0; at + 2 <= bytes_.size();) {
-    const std::size_t name_size = std::uint8_t(bytes_[at]), value_size = std::uint8_t(bytes_[at + 1]);
-    if (bytes_.substr(at + 2, name_size) == wanted) return bytes_.substr(at + 2 + name_size, value_size);
-    at += 2 + name_size + value_size;
+  for (std::size_t passed = 0; passed < bytes_.size();) {
+    const std::size_t at = next_, name_size = std::uint8_t(bytes_.at(at)), value_size = std::uint8_t(bytes_.at(at + 1));
+    const std::size_t size = 2 + name_size + value_size;
+    passed += size, next_ = at + size < bytes_.size() ? at + size : 0;
+    if (name_size == wanted.size() && bytes_.substr(at + 2, name_size) == wanted) return bytes_.substr(at + 2 + name_size, value_size);
   }
   throw std::invalid_argument("a problem has no " + std::string(wanted));
 }

@@ -138,6 +138,7 @@ class PackedFields final : public Fields {
   const char* value_of_size(const char* name, std::size_t size) const;
 
   std::string_view bytes_;
+  mutable std::size_t next_ = 0;  // Where a search starts: fields are mostly read in their order.
 };
 
 }  // namespace kp

@@ -152,6 +152,7 @@ nb::object choose(nb::pointer_and_handle<PythonChooser> chooser, nb::handle prob
   if (!best) return nb::none();
   auto* type = reinterpret_cast<PyTypeObject*>(chooser.p->choice_class.ptr());
   nb::object choice = owned(type->tp_new(type, nb::tuple().ptr(), nullptr));
+  PyObject_GC_UnTrack(choice.ptr());  // It is frozen, and can be in no cycle that the collector could see.
   set_field(choice, "_ranking", ranking);
   set_field(choice, "kernel", chooser.p->name_of(best->kernel));
   set_field(choice, "source", interned(kSourceNames[int(best->source)]));
