@@ -48,13 +48,13 @@ Eligibility::Eligibility(Device described, const std::vector<Listed>& kernels, s
     if (fresh) candidates_.push_back(named(name));
     return place->second;
   };
-  for (const auto& [kernel, missing] : kernels) {
+  for (const auto& [kernel, missing, least_error] : kernels) {
     Candidate& candidate = candidates_[place_of(kernel->name)];
-    candidate.kernel = kernel;
+    candidate.kernel = kernel, candidate.least_error = least_error;
     if (candidate.barred.empty()) candidate.barred = missing;
   }
   for (std::size_t column = 0; ranker && column < ranker->kernels.size(); ++column) {
-    Candidate& candidate = candidates_[place_of(ranker->kernels[column])];
+    Candidate& candidate = candidates_[columns_.emplace_back(place_of(ranker->kernels[column]))];
     candidate.column = column, candidate.workspace = ranker->workspace[column];
   }
   for (Candidate& candidate : candidates_)
@@ -76,7 +76,8 @@ Reason Eligibility::exclusion(const std::string& name, const Problem& problem, c
 Reason Eligibility::exclusion(const Candidate& candidate, const Problem& problem, const Request& request, const Facts& facts) const {
   const Timing* timing = facts.timing(candidate.name);
   if (timing && !timing->failure.empty()) return "it failed here: " + timing->failure;
-  if (Reason reason = denial(candidate.name, facts.denied)) return reason;
+  if (!facts.denied.empty())
+    if (Reason reason = denial(candidate.name, facts.denied)) return reason;
   if (!device.imported()) {
     if (!candidate.kernel) return kUnknownKernel;
     if (!request.vendor && candidate.kernel->family == "vendor") return "it is a vendor library, and none was wanted";

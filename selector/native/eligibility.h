@@ -41,7 +41,8 @@ struct Candidate {
   std::string barred;               // Why it may run no problem on this device.
   std::optional<double> workspace;  // The most that it was seen to need, for a byte of the operands.
   const Candidate* counterpart = nullptr;
-  int column = -1;  // In the model's scores, if the model knows it.
+  int column = -1;         // In the model's scores, if the model knows it.
+  double least_error = 0;  // Its error bound is at least this on every problem.
 };
 
 // The candidates of one operation on one device. The kernels and the ranker must outlive it.
@@ -50,6 +51,7 @@ class Eligibility {
   struct Listed {
     const Kernel* kernel;
     std::string missing;  // What this installation lacks to run it.
+    double least_error = 0;
   };
 
   // `denied` holds the patterns that are denied for every problem. An imported device has no kernels.
@@ -63,6 +65,13 @@ class Eligibility {
   const std::vector<Candidate>& candidates() const { return candidates_; }
   // Null if there is none of that name.
   const Candidate* find(const std::string& name) const;
+  const Candidate& in_column(std::size_t column) const { return candidates_[columns_[column]]; }
+
+  // Whether there is no exclusion. It spares the kernel the question where a glance gives the answer.
+  bool allows(const Candidate& candidate, const Problem& problem, const Request& request, const Facts& facts) const {
+    if (candidate.kernel && !candidate.kernel->dtypes.has(problem.dtype)) return false;
+    return candidate.least_error <= request.constraints.error_budget(problem) && !exclusion(candidate, problem, request, facts);
+  }
 
   Reason exclusion(const Candidate&, const Problem&, const Request&, const Facts&) const;
   Reason exclusion(const std::string& name, const Problem&, const Request&, const Facts&) const;
@@ -73,6 +82,7 @@ class Eligibility {
   std::vector<std::string> denied_;
   std::vector<Candidate> candidates_;
   std::map<std::string, std::size_t> places_;
+  std::vector<std::size_t> columns_;  // The place of each of the model's kernels.
 };
 
 }  // namespace kp

@@ -29,12 +29,13 @@ Ranker::Ranker(std::vector<std::string> names, std::vector<Head> heads, std::arr
   }
 }
 
-std::vector<double> Ranker::scores(const Row& row) const {
+std::vector<double> Ranker::scores(const Row& row, const std::function<bool(std::size_t)>& wanted) const {
   check(row);
   std::vector<double> scores(kernels.size());
   double sums[kMaxOutputs];
   for (const Head& head : heads_) {
     if (head.gate && head.gate->predict(row) < 0) continue;
+    if (wanted && std::none_of(head.columns.begin(), head.columns.end(), std::cref(wanted))) continue;
     head.trees.predict(row, sums);
     for (std::size_t i = 0; i < head.columns.size(); ++i) {
       const double odds = 1 + std::exp(-sums[i]);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -36,8 +37,8 @@ class Ranker {
   const std::vector<std::string> kernels;
   const std::vector<std::optional<double>> workspace;
 
-  // The score of each kernel.
-  std::vector<double> scores(const Row&) const;
+  // The score of each kernel. One whose column is not `wanted` may be left at zero.
+  std::vector<double> scores(const Row&, const std::function<bool(std::size_t)>& wanted = nullptr) const;
   double best_ms(const Row&, double flops, double bytes) const;
   // The chance that a kernel is within 5% of the fastest.
   double confidence(double score, double runner_up) const;

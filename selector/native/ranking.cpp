@@ -33,7 +33,11 @@ Ranking::Ranking(const Chooser& chooser, const Problem& problem, Request request
   Features features;
   problem.describe(features, std::max(chooser.home.threads, 1));
   const Row row(features.values, features.count);
-  score_candidates(chooser.ranker->scores(row));
+  const auto wanted = [this](std::size_t column) {
+    const Candidate& candidate = eligibility_.in_column(column);
+    return !candidate.counterpart || allows(candidate);
+  };
+  score_candidates(chooser.ranker->scores(row, wanted));
   score_newcomers();
   best_ms_ = chooser.ranker->best_ms(row, problem.flops, problem.bytes);
   covered_ = chooser.ranker->covers(row);

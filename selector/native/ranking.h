@@ -66,7 +66,7 @@ class Ranking {
     const Candidate* learnt;  // Whose score it is, or follows from.
   };
 
-  bool allows(const Candidate& candidate) const { return !eligibility_.exclusion(candidate, problem_, request_, facts_); }
+  bool allows(const Candidate& candidate) const { return eligibility_.allows(candidate, problem_, request_, facts_); }
   double preparing_ms(const Candidate*) const;
   double correction(const Candidate&) const;
   double speedup(const Candidate&) const;

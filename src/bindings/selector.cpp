@@ -79,7 +79,8 @@ class PythonChooser {
   // From pairs of a kernel and what it lacks here.
   std::vector<Eligibility::Listed> listed(nb::handle kernels) {
     std::vector<Eligibility::Listed> all;
-    for (const nb::handle pair : kernels) all.push_back({&*handles_.emplace_back(pair[0]), nb::cast<std::string>(pair[1])});
+    for (const nb::handle pair : kernels)
+      all.push_back({&*handles_.emplace_back(pair[0]), nb::cast<std::string>(pair[1]), nb::cast<double>(field(pair[0], "least_error"))});
     return all;
   }
 
