@@ -59,14 +59,14 @@ def output(response):
 class Server(contextlib.AbstractContextManager):
     """`settings` go into the environment, as KERNELPICK_ and their names."""
 
-    def __init__(self, home, *arguments, **settings):
+    def __init__(self, home, *arguments, python=sys.executable, **settings):
         home.mkdir(exist_ok=True)
         self.home, self._log = home, home / f"serve-{time.monotonic_ns()}.log"
         environment = {k: v for k, v in os.environ.items() if k != "KERNELPICK_DB"}
         environment["TMPDIR"] = str(home)
         for name, value in ({"home": home, "poll_s": 0.1} | settings).items():
             environment[f"KERNELPICK_{name.upper()}"] = str(value)
-        command = [sys.executable, "-m", "kernelpick", "serve", "--port", "0", *arguments]
+        command = [python, "-m", "kernelpick", "serve", "--port", "0", *arguments]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(command, env=environment, stderr=log)
         self.http = httpx.Client(timeout=PATIENCE_S, trust_env=False)

@@ -1,63 +1,86 @@
 """What a select costs, beside one row through XGBoost's Python API.
 
-python benchmarks/selector/latency.py [--device NAME]
+python benchmarks/selector/latency.py [--device NAME] [--against PYTHON]
 
-It uses the device's model in force: on a fresh installation, the shipped one.
+It uses the device's model in force: on a fresh installation, the shipped one. With --against,
+another installation takes turns with this one, and each uses its shipped model.
 """
 
 import argparse
+import contextlib
 import itertools
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import defaultdict
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import numpy as np
+import timing
 import xgboost
+from installation import installation
 
-import kernelpick as kp
 from kernelpick.kernels import registry
-from kernelpick.kernels.operations import problem_from_dict
 from kernelpick.selector.models.features import feature_matrix
 from kernelpick.selector.workloads.sampler import tasks
 
-TARGETS = {"uncached": 10, "cached": 100}
-ROUNDS, CALLS = 9, 300
+STEPS = {"make": "making a problem", "new": "select, new", "cached": "select, cached"}
+OVER_XGBOOST = {"new": 10, "cached": 100}
+OVER_RELEASE = 4  # For a new problem, over version 0.1.0.
+ROUNDS, CALLS = 21, 300
 
 
-def microseconds(call: Callable[[Any], object], arguments: Sequence[Any]) -> float:
+def microseconds_a_row(booster: xgboost.Booster, rows: np.ndarray) -> float:
     start = time.perf_counter()
-    for argument in arguments:
-        call(argument)
-    return (time.perf_counter() - start) / len(arguments) * 1e6
+    for row in rows[:, None]:
+        booster.inplace_predict(row)
+    return (time.perf_counter() - start) / len(rows) * 1e6
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device")
-    device = parser.parse_args().device
-    drawn = (task.problem for task in tasks(registry.backend("cpu"), seed=99))
-    convs = itertools.islice((p for p in drawn if p.op == "conv2d"), ROUNDS * CALLS + 1)
-    first, *problems = (problem_from_dict(p.to_dict()) for p in convs)  # With nothing cached.
-    if kp.select(first, device).source == "heuristic":
-        sys.exit("The device has no model: run `kernelpick tune` first.")
-    rows = feature_matrix("conv2d", (problem_from_dict(p.to_dict()) for p in problems), 2)
+    parser.add_argument("--against", metavar="PYTHON")
+    options = parser.parse_args()
+    drawn = (task.problem for task in tasks(registry.backend("cpu"), seed=99, op="conv2d"))
+    first, *problems = itertools.islice(drawn, ROUNDS * CALLS + 1)
+    rows = feature_matrix("conv2d", problems[:2000], 2)
     matrix = xgboost.DMatrix(rows, np.random.default_rng(0).random(len(rows)))
     booster = xgboost.train({"max_depth": 6, "eta": 0.01, "nthread": 1}, matrix, 800)
-    times: dict[str, list[float]] = {"XGBoost": [], "uncached": [], "cached": []}
-    for start in range(0, len(problems), CALLS):
-        batch = slice(start, start + CALLS)
-        times["XGBoost"].append(microseconds(booster.inplace_predict, rows[batch, None]))
-        for kind in TARGETS:
-            times[kind].append(microseconds(lambda p: kp.select(p, device), problems[batch]))
-    medians = {name: statistics.median(values) for name, values in times.items()}
-    print(f"XGBoost's inplace_predict, 800 trees of depth 6, 1 thread: {medians['XGBoost']:.0f} µs")
-    ratios = {kind: medians["XGBoost"] / medians[kind] for kind in TARGETS}
-    for kind, target in TARGETS.items():
-        verdict = f"target {target}x: {'met' if ratios[kind] >= target else 'MISSED'}"
-        print(f"kp.select, {kind}: {medians[kind]:.2f} µs, {ratios[kind]:.1f}x faster; {verdict}")
-    sys.exit(any(ratios[kind] < target for kind, target in TARGETS.items()))
+    pythons = {"ours": sys.executable} | ({"theirs": options.against} if options.against else {})
+    times: dict[object, list[float]] = defaultdict(list)
+    with contextlib.ExitStack() as stack:
+        sides = {}
+        for name, python in pythons.items():
+            sides[name] = stack.enter_context(installation(python, tuned=not options.against))
+            source = sides[name].source(first.to_dict(), options.device)
+            if source == "heuristic":
+                sys.exit("The device has no model: run `kernelpick tune` first.")
+            print(f"{name}: answered by the {source}")
+        for turn in range(ROUNDS):
+            times["XGBoost"].append(microseconds_a_row(booster, rows[:50]))
+            batch = [problem.to_dict() for problem in problems[turn * CALLS : (turn + 1) * CALLS]]
+            for name in sorted(sides, reverse=bool(turn % 2)):
+                for step, microseconds in sides[name].selects(batch, options.device).items():
+                    times[name, step].append(microseconds)
+    median = {key: statistics.median(values) for key, values in times.items()}
+    print(f"XGBoost's inplace_predict, 800 trees of depth 6, 1 thread: {median['XGBoost']:.0f} µs")
+    timing.print_header("µs", *sides)
+    for step, title in STEPS.items():
+        timing.print_row([title, *(median[name, step] for name in sides)])
+    print()
+    goals = [(step, "XGBoost", "XGBoost", target) for step, target in OVER_XGBOOST.items()]
+    if options.against:
+        goals.append(("new", "theirs", ("theirs", "new"), OVER_RELEASE))
+    met = True
+    for step, rival, key, target in goals:
+        gain = statistics.median(np.divide(times[key], times["ours", step]))
+        verdict = "met" if gain >= target else "MISSED"
+        print(f"{STEPS[step]}, over {rival}: {gain:.1f}x; target {target}x: {verdict}")
+        met &= gain >= target
+    sys.exit(not met)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ sys.path += [str(ROOT / "tests"), str(ROOT / "benchmarks")]
 
 from postgres import Postgres  # noqa: E402
 from servers import Server, eventually  # noqa: E402
-from timing import print_header, print_row  # noqa: E402
+from timing import print_header, print_row, report_target  # noqa: E402
 
 __all__ = [
     "Connection",
@@ -29,6 +29,7 @@ __all__ = [
     "new_shapes",
     "print_header",
     "print_row",
+    "report_target",
     "resident_mb",
     "tuned_service",
 ]
