@@ -77,3 +77,13 @@ class Choice:
 
 _FIELDS = [field.name for field in dataclasses.fields(Choice)]
 _BLANK = {name: getattr(Choice, name, None) for name in _FIELDS}
+
+
+def doubt(choice: Choice) -> float:
+    """The chance that measuring would find a clearly faster kernel. A model's confidence counts
+    only on its own device and within its experience."""
+    if choice.source in ("pinned", "measured"):
+        return 0.0
+    if choice.confidence is None or choice.out_of_distribution or choice.borrowed_from:
+        return 1.0
+    return 1 - choice.confidence

@@ -2,18 +2,20 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ... import _native
 from ...kernels import registry
 from ...kernels.constraints import ANY_ERROR, DEFAULT, Constraints
+from ...kernels.devices import Device
 from ...kernels.errors import NoKernelError
+from ...kernels.kernel import Kernel
 from ...kernels.operations import OPERATIONS
 from ...kernels.problems import Problem
 from ..store.records import Timing
 from .choice import Alternative, Choice
 from .frozen import Frozen
-from .state import State, is_here, warn
+from .state import DeviceState, is_here, warn
 
 
 class Request(NamedTuple):
@@ -39,7 +41,7 @@ class Chooser:
     A request of None is the default one.
     """
 
-    def __init__(self, state: State, frozen: Frozen | None) -> None:
+    def __init__(self, state: DeviceState, frozen: Frozen | None) -> None:
         self.state, self.device = state, state.device
         self.cache: dict[object, Choice] = {}
         """Where the selector keeps answers. New timings replace it with an empty one, so an answer
@@ -112,7 +114,7 @@ class Chooser:
                 reason = _native.UNKNOWN_KERNEL
             elif name in facts.pins:
                 reason = ANY_ERROR.exclusion(kernel, problem, self.device)
-                reason = reason or (kernel.missing() if is_here(self.device) else None)
+                reason = reason or _lacking(kernel, self.device)
             if reason:
                 self._warn_once(name, f"what is stored for {name} on {self.device.name}: {reason}")
 
@@ -142,15 +144,19 @@ class Chooser:
         return NoKernelError(f"{failed}: all {len(excluded)} kernels are ruled out ({reasons})")
 
 
-def _native_chooser(state: State, op: str) -> _native.Chooser:
+def _lacking(kernel: Kernel[Any], device: Device) -> str | None:
+    """What this installation lacks to run it, which says nothing of another machine's GPU."""
+    missing = kernel.missing()
+    return missing if missing and (device.backend == "cpu" or is_here(device)) else None
+
+
+def _native_chooser(state: DeviceState, op: str) -> _native.Chooser:
     device, model = state.device, state.model
     kernels = [] if device.imported else registry.kernels(device.backend, op).values()
-    # What this installation lacks says nothing of another machine's GPU.
-    local = device.backend == "cpu" or is_here(device)
     ranker = model.rankers.get(op) if model else None
     return _native.Chooser(
         device,
-        [(kernel, (local and kernel.missing()) or "") for kernel in kernels],
+        [(kernel, _lacking(kernel, device) or "") for kernel in kernels],
         [rule.kernel for rule in state.rules if rule.action == "deny" and rule.problem is None],
         ranker.native if ranker else None,
         model.device if model else device,

@@ -7,13 +7,14 @@ import threading
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...kernels import registry
 from ...kernels.constraints import DEFAULT, Constraints
 from ...kernels.devices import Device
 from ...kernels.errors import DataError, DeviceError
 from ...kernels.fields import Fields
+from ...kernels.operations import checked_problem
 from ...kernels.problems import Problem
 from ..models.model import Model
 from ..store.location import default_location
@@ -21,7 +22,7 @@ from ..store.records import Rule, Timing, Timings
 from .choice import Choice
 from .chooser import Chooser, Request
 from .frozen import Frozen, frozen_by_environment
-from .state import State, existing_store, open_store, read_state, warn
+from .state import DeviceState, existing_store, open_store, read_state, warn
 
 if TYPE_CHECKING:
     from ..store.database import Store
@@ -71,7 +72,7 @@ class Selector:
     ) -> Choice:
         """`one_shot` adds the cost of preparing weights; `vendor=False` keeps to our kernels."""
         if not isinstance(problem, Problem):
-            _READER.reject("problem", problem, "problem must be a Conv2d or a Matmul")
+            checked_problem("select", problem)
         chooser = (device is None and self._choosers.get(None)) or self._chooser(device)
         request, key = None, problem
         if constraints is not DEFAULT or one_shot or not vendor:
@@ -88,7 +89,20 @@ class Selector:
                 cache[key] = choice
         return choice
 
-    def state(self, device: DeviceLike = None) -> State:
+    def select_measuring(
+        self,
+        problem: Problem,
+        device: DeviceLike = None,
+        constraints: Constraints = DEFAULT,
+        **options: Any,
+    ) -> Choice:
+        """As `select`, but first races the best few kernels if the answer is uncertain."""
+        from ..profiling.refine import refine  # Most processes never measure.
+
+        select = functools.partial(Selector.select, self)
+        return refine(select, self.record, problem, self.device(device), constraints, **options)
+
+    def state(self, device: DeviceLike = None) -> DeviceState:
         return self._chooser(device).state
 
     def store(self) -> "Store":
@@ -188,9 +202,9 @@ class Selector:
                 self._complain(error)
                 return self._install(read_state(None, wanted))
 
-    def _read(self, device: Device) -> State:
+    def _read(self, device: Device) -> DeviceState:
         if self._given and self._given.device.name == device.name:
-            return State(device, model=self._given)
+            return DeviceState(device, model=self._given)
         return read_state(existing_store(self.location), device)
 
     def _read_devices(self) -> dict[str, Device]:
@@ -198,7 +212,7 @@ class Selector:
         self._stored_devices = devices = store.devices() if store else {}
         return devices
 
-    def _install(self, state: State) -> Chooser:
+    def _install(self, state: DeviceState) -> Chooser:
         chooser = Chooser(state, self._frozen)
         choosers = self._choosers | {state.device.name: chooser}
         if state.device == self.device():
@@ -220,6 +234,12 @@ class Selector:
             warn(f"answering without the database: {error}")
 
 
+class MeasuringSelector(Selector):
+    """The default selector under KERNELPICK_MEASURE=1."""
+
+    select = Selector.select_measuring
+
+
 def _after_registration() -> None:
     for selector in list(_SELECTORS):
         selector._rebuild()
@@ -239,11 +259,7 @@ os.register_at_fork(after_in_child=_after_fork)
 def default_selector() -> Selector:
     """The process's own. `default_selector.cache_clear()` makes the next call start afresh."""
     measuring = os.environ.get("KERNELPICK_MEASURE") or "0"
-    if Fields("select").one_of("KERNELPICK_MEASURE", measuring, ("0", "1")) == "1":
-        from ..profiling.refine import MeasuringSelector
-
-        selector: Selector = MeasuringSelector()
-    else:
-        selector = Selector()
+    measures = _READER.one_of("KERNELPICK_MEASURE", measuring, ("0", "1")) == "1"
+    selector = MeasuringSelector() if measures else Selector()
     selector.use_frozen(frozen_by_environment())
     return selector

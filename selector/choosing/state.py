@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class State:
+class DeviceState:
+    """All that a selector answers from for one device."""
+
     device: Device
     timings: dict[Problem, list[Timing]] = field(default_factory=dict)
     rules: Sequence[Rule] = ()
@@ -33,6 +35,7 @@ def warn(message: str) -> None:
 
 
 def is_here(device: Device) -> bool:
+    """For a GPU this imports CuPy and starts the driver, so ask only if the answer matters."""
     try:
         return registry.backend(device.backend).device() == device
     except DeviceError:
@@ -54,11 +57,11 @@ def existing_store(location: str | Path | None) -> "Store | None":
     return None if absent or location is None else open_store(location)
 
 
-def read_state(store: "Store | None", device: Device) -> State:
+def read_state(store: "Store | None", device: Device) -> DeviceState:
     if store is None:
-        return State(device, model=model_for(None, device))
+        return DeviceState(device, model=model_for(None, device))
     timings = store.timings(device.name).current().rows
-    return State(device, timings, store.rules(device.name), model_for(store, device))
+    return DeviceState(device, timings, store.rules(device.name), model_for(store, device))
 
 
 def own_model(store: "Store", device: str) -> tuple[int, Model] | None:

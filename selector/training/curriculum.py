@@ -16,6 +16,7 @@ from ...kernels.kernel import Kernel
 from ...kernels.operations import OPERATIONS
 from ...kernels.operations.sampling import Changes
 from ...kernels.problems import Problem
+from ..choosing.choice import doubt
 from ..choosing.dispatch import Selector
 from ..models.features import feature_row
 from ..profiling.budgets import Rivalry
@@ -29,6 +30,7 @@ _FIRST_ROUND = 120
 _CHOOSE_UNTIL = 500
 _OFFERED = 4  # Candidates for each problem that is taken.
 _SETUP_MS = 3.0  # What a problem costs to profile beyond its kernels' calls, in calls' terms.
+_LEAST_DOUBT = 0.1  # Keeps a workload's costliest problems early, however sure their picks are.
 _NO_CHANCE = 0.3  # A predicted score.
 
 
@@ -54,8 +56,8 @@ class Curriculum:
                 choice = Selector.select(self._selector, problem, self._device, self._constraints)
             except NoKernelError:
                 return 0
-            doubt = 1.1 - (choice.confidence or 0)
-            return self._calls[problem] * (choice.predicted_ms or 0) * doubt
+            ms = self._calls[problem] * (choice.predicted_ms or 0)
+            return ms * (doubt(choice) + _LEAST_DOUBT)
 
         return [
             ProfilingTask(problem) for problem in sorted(self._calls, key=at_stake, reverse=True)

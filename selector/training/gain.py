@@ -7,7 +7,7 @@ from ...kernels import registry
 from ...kernels.constraints import DEFAULT, Constraints
 from ...kernels.problems import Problem
 from ..choosing.choice import Choice
-from ..choosing.state import State
+from ..choosing.state import DeviceState
 from ..store.records import times_of
 
 
@@ -32,7 +32,7 @@ class Gain(NamedTuple):
 
 
 def gain_over_vendor(
-    state: State,
+    state: DeviceState,
     choices: Mapping[Problem, Choice],
     calls: Mapping[Problem, int],
     constraints: Constraints = DEFAULT,
@@ -75,7 +75,7 @@ class BudgetGain(NamedTuple):
 
 
 def gain_over_default(
-    state: State,
+    state: DeviceState,
     choices: Mapping[Problem, Choice],
     defaults: Mapping[Problem, Choice],
     calls: Mapping[Problem, int],

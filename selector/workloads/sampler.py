@@ -29,9 +29,6 @@ class ProfilingTask(NamedTuple):
     """The family that it comes from, or was drawn around."""
 
 
-Task = ProfilingTask  # The service's learner imports it by this name.
-
-
 @functools.cache
 def suite() -> tuple[ProfilingTask, ...]:
     """Every layer of every network, at each batch size and resolution, once."""

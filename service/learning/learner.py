@@ -16,14 +16,14 @@ from ...kernels.errors import KernelpickError, NoKernelError
 from ...kernels.kernel import Kernel
 from ...kernels.operations import OPERATIONS
 from ...kernels.problems import Problem
-from ...selector.choosing.choice import Choice
+from ...selector.choosing.choice import doubt
 from ...selector.profiling.profiler import profile
 from ...selector.profiling.worker import KernelFailure, Worker
 from ...selector.store.demand import KEPT, most_asked
 from ...selector.store.engine import DatabaseError
 from ...selector.store.records import Timing
 from ...selector.training.promotion import retrain
-from ...selector.workloads.sampler import Task
+from ...selector.workloads.sampler import ProfilingTask
 from .. import children, metrics
 from ..capacity import is_full, limited_store
 from ..logs import event
@@ -33,19 +33,10 @@ from .contention import SchedulerTimes, free_cpus
 from .run_lock import RunLock
 
 _ROUND_S = 30.0  # A round of profiling ends after this long, and demand is then read again.
-_SURE = 0.99  # A problem is not profiled if the model has this much confidence in its choice.
+_SURE = 0.01  # A problem is not profiled if its choice is in no more doubt than this.
 _REST = 2  # Seconds without training, for each second of CPU time that it took.
 _TRAIN_EVERY = 20  # After this many rounds it trains, even if problems still wait to be profiled.
 _LARGEST = 10  # A problem may have this many times the arithmetic of the largest in `tune`.
-
-
-def doubt(choice: Choice) -> float:
-    """The chance that measuring would find a better kernel."""
-    if choice.source in ("pinned", "measured"):
-        return 0.0
-    if choice.confidence is None or choice.out_of_distribution or choice.borrowed_from:
-        return 1.0
-    return 0.0 if choice.confidence >= _SURE else 1 - choice.confidence
 
 
 class UndisturbedWorker(Worker):
@@ -123,7 +114,8 @@ class Learner:
                     choice = selector.select(problem, device)
                 except NoKernelError:
                     continue
-                stakes[problem] = requests * doubt(choice) * (choice.predicted_ms or 0)
+                if doubt(choice) > _SURE:
+                    stakes[problem] = requests * doubt(choice) * (choice.predicted_ms or 0)
         return sorted(filter(stakes.get, stakes), key=stakes.__getitem__, reverse=True)
 
     def _has_room(self) -> bool:
@@ -157,11 +149,11 @@ class Learner:
     def _profile(self, due: list[Problem]) -> None:
         worker = UndisturbedWorker(self._device, self._settings, self._run_lock)
 
-        def tasks() -> Iterator[Task]:
+        def tasks() -> Iterator[ProfilingTask]:
             for problem in due:
                 if not self._no_runs():
                     return
-                yield Task(problem)
+                yield ProfilingTask(problem)
                 if problem not in worker.discarded:
                     self._tried.append(problem)
                 elif not self._idle():

@@ -35,9 +35,7 @@ def select(
     if max_workspace is not None or max_error is not None or exact is not False:
         constraints = Constraints(max_workspace, max_error, exact)
     if measure:
-        from .selector.profiling.refine import refine
-
-        return refine(default_selector(), problem, device, constraints, explain=explain)
+        return default_selector().select_measuring(problem, device, constraints, explain=explain)
     return default_selector().select(problem, device, constraints, explain=explain)
 
 

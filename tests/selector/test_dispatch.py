@@ -12,6 +12,7 @@ import kernelpick as kp
 from kernelpick.kernels import registry
 from kernelpick.kernels.constraints import Constraints
 from kernelpick.selector.choosing import dispatch
+from kernelpick.selector.choosing.choice import doubt
 from kernelpick.selector.choosing.dispatch import Selector, default_selector
 from kernelpick.selector.choosing.frozen import Frozen, write_frozen
 from kernelpick.selector.models import shipped
@@ -317,3 +318,21 @@ def test_a_processor_borrows_from_its_own_maker(here, layer, model, tmp_path, mo
     monkeypatch.setattr(shipped, "model_files", lambda: sorted(tmp_path.iterdir()))
     for maker in ("Acme", "Zenith"):
         assert kp.select(layer, device(f"{maker} Two")).borrowed_from == f"{maker.lower()} one"
+
+
+def test_doubt_follows_the_source_and_the_confidence():
+    def of(source, **fields):
+        return doubt(kp.Choice("k", source, 1.0, (), "d", **fields))
+
+    assert [of("measured"), of("pinned")] == [0, 0]
+    assert of("model", confidence=0.75) == 0.25
+    assert of("heuristic") == of("model", confidence=1.0, borrowed_from="other") == 1
+
+
+def test_alternatives_that_are_read_late_are_those_of_their_own_question():
+    first, second = (kp.Conv2d((1, 32, size, size), (32, 32, 3, 3)) for size in (19, 91))
+    at_once = Selector(cached=False).select(first, constraints=Constraints(exact=True)).to_dict()
+    late = kp.select(first, exact=True)
+    kp.select(second)
+    kp.deny(at_once["alternatives"][0]["kernel"])
+    assert late.to_dict() == at_once

@@ -6,7 +6,7 @@ import pytest
 import kernelpick as kp
 from kernelpick.kernels import registry
 from kernelpick.selector.choosing.dispatch import Selector
-from kernelpick.selector.choosing.state import State
+from kernelpick.selector.choosing.state import DeviceState
 from kernelpick.selector.models import shipped
 from kernelpick.selector.store.records import Timing, Timings
 from kernelpick.selector.training import curriculum, trainer
@@ -96,7 +96,7 @@ def test_the_gain_is_weighted_by_calls_and_counts_only_measurements(here):
         for p, ours, theirs in zip(problems, (1.0, 4.0), (3.0, 2.0), strict=False)
     }
     gain = gain_over_vendor(
-        State(here, rows), choices, dict(zip(problems, (10, 1, 5), strict=True))
+        DeviceState(here, rows), choices, dict(zip(problems, (10, 1, 5), strict=True))
     )
     assert gain == (14, 32, 2, 3)
     assert "a speed-up of 2.29x" in str(gain)

@@ -10,14 +10,13 @@ from kernelpick.kernels import registry
 from kernelpick.kernels.cpu.host import with_threads
 from kernelpick.kernels.devices import Device
 from kernelpick.kernels.operations import Conv2d, Matmul
-from kernelpick.selector.choosing.choice import Choice
 from kernelpick.selector.profiling.measure import contenders
 from kernelpick.selector.profiling.worker import Worker
 from kernelpick.selector.store.database import Store
 from kernelpick.selector.store.demand import add_demand
 from kernelpick.selector.store.records import Timing, Timings
 from kernelpick.service.learning.contention import SchedulerTimes
-from kernelpick.service.learning.learner import Learner, UndisturbedWorker, doubt
+from kernelpick.service.learning.learner import Learner, UndisturbedWorker
 from kernelpick.service.learning.run_lock import RunLock
 from kernelpick.service.settings import Settings
 
@@ -49,15 +48,6 @@ def test_it_profiles_what_is_asked_for_and_retrains_on_enough_new_problems(tmp_p
         assert server.select(square(23)).json()["source"] != "measured"
         remote = server.select(square(171), device="remote").json()
         assert (remote["kernel"], remote["source"]) == ("fast", "model")
-
-
-def test_doubt_follows_the_source_and_the_confidence():
-    def of(source, **fields):
-        return doubt(Choice("k", source, 1.0, (), "d", **fields))
-
-    assert [of("measured"), of("pinned"), of("model", confidence=0.999)] == [0, 0, 0]
-    assert of("model", confidence=0.75) == 0.25
-    assert of("heuristic") == of("model", confidence=1.0, borrowed_from="other") == 1
 
 
 def test_it_takes_up_the_frequent_and_affordable_that_are_not_measured(tmp_path, monkeypatch):
