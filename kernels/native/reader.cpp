@@ -88,19 +88,22 @@ CheckedFields check_fields(std::string_view op, Reader& reader, const std::vecto
 
 // Each field is a byte with the length of its name, a byte with the length of its value, the name
 // and the value. A value is text, a double, or 32-bit integers.
-std::string PackedFields::pack(const CheckedFields& fields) {
+std::string PackedFields::pack(std::string_view op, const CheckedFields& fields) {
   std::string bytes;
   bytes.reserve(32 * fields.size());
+  const auto add = [&](std::string_view name, std::string_view value) {
+    bytes += char(name.size()), bytes += char(value.size()), bytes += name, bytes += value;
+  };
   for (const CheckedField& field : fields) {
     if (field.derived()) continue;
     std::int32_t numbers[Integers::kMost];
     std::copy_n(field.numbers.values, field.numbers.count, numbers);
-    const std::string_view name = field.name;
     std::string_view value(reinterpret_cast<char*>(numbers), field.numbers.count * sizeof *numbers);
     if (field.kind == CheckedField::kText) value = field.text;
     if (field.kind == CheckedField::kReal) value = {reinterpret_cast<const char*>(&field.real), sizeof field.real};
-    bytes += char(name.size()), bytes += char(value.size()), bytes += name, bytes += value;
+    add(field.name, value);
   }
+  add("op", op);
   return bytes;
 }
 

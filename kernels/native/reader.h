@@ -122,10 +122,10 @@ using CheckedFields = std::vector<CheckedField>;
 // constructor in its problem.py. Throws std::invalid_argument if the operation has no native half.
 CheckedFields check_fields(std::string_view op, Reader& reader, const std::vector<Reader::Value>& arguments);
 
-// Checked fields as one string of bytes, which is equal for equal problems of an operation.
+// An operation's name and checked fields as one string of bytes, which only equal problems share.
 class PackedFields final : public Fields {
  public:
-  static std::string pack(const CheckedFields& fields);
+  static std::string pack(std::string_view op, const CheckedFields& fields);
 
   // The bytes must outlive it.
   explicit PackedFields(std::string_view bytes) : bytes_(bytes) {}

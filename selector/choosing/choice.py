@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 Source = Literal["pinned", "measured", "model", "heuristic"]
 
@@ -16,9 +16,6 @@ class Alternative(NamedTuple):
 @dataclass(frozen=True)
 class Choice:
     """The kernel to run, where that answer came from, and how far to trust it."""
-
-    # The native selector makes a choice without its alternatives, which most callers never read.
-    # It leaves its ranking in `_ranking`, from which `__getattr__` finds them.
 
     kernel: str
     source: Source
@@ -38,19 +35,31 @@ class Choice:
     sources: Mapping[str, Source] | None = dataclasses.field(default=None, hash=False)
     """On request, where the time of the pick and of each alternative is from, if it has a time."""
 
+    # The native selector sets these in place of the alternatives, which most callers never read.
+    _chooser = cast(Any, None)
+    _question = ()
+
     def to_dict(self, max_alternatives: int | None = None) -> dict[str, Any]:
         """The answer as the HTTP service gives it."""
-        fields: dict[str, Any] = _BLANK | self.__dict__
-        if (ranking := fields.pop("_ranking", None)) is not None:
-            fields["alternatives"] = ranking.alternatives(self.kernel, max_alternatives)
+        if self._chooser is None:
+            others = [other._asdict() for other in self.alternatives[:max_alternatives]]
         else:
-            fields["alternatives"] = [o._asdict() for o in self.alternatives[:max_alternatives]]
-        if self.excluded is None:
-            del fields["excluded"]
-        if self.sources is None:
-            del fields["sources"]
-        else:
-            for other in fields["alternatives"]:
+            others = self._chooser.alternatives(self._question, self.kernel, max_alternatives)
+        fields = {
+            "kernel": self.kernel,
+            "source": self.source,
+            "predicted_ms": self.predicted_ms,
+            "alternatives": others,
+            "device": self.device,
+            "confidence": self.confidence,
+            "out_of_distribution": self.out_of_distribution,
+            "borrowed_from": self.borrowed_from,
+        }
+        if self.excluded is not None:
+            fields["excluded"] = self.excluded
+        if self.sources is not None:
+            fields["sources"] = self.sources
+            for other in others:
                 other["source"] = self.sources[other["kernel"]]
         return fields
 
@@ -65,18 +74,21 @@ class Choice:
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _FIELDS}
 
-    if not TYPE_CHECKING:
 
-        def __getattr__(self, name: str) -> Any:
-            if name != "alternatives":
-                raise AttributeError(f"a Choice has no attribute {name!r}")
-            others = self._ranking.alternatives(self.kernel, None)
-            self.__dict__[name] = found = tuple(Alternative(**other) for other in others)
-            return found
+class _RankedAlternatives:
+    """Stands in for the field of a choice that has only its question, until it is first read."""
+
+    def __get__(self, choice: Any, owner: type | None = None) -> Any:
+        if choice is None:
+            return self
+        others = choice._chooser.alternatives(choice._question, choice.kernel, None)
+        choice.__dict__["alternatives"] = found = tuple(Alternative(**other) for other in others)
+        return found
 
 
+# Set in the class's body, it would become the field's default.
+Choice.alternatives = _RankedAlternatives()  # type: ignore[assignment, misc]
 _FIELDS = [field.name for field in dataclasses.fields(Choice)]
-_BLANK = {name: getattr(Choice, name, None) for name in _FIELDS}
 
 
 def doubt(choice: Choice) -> float:

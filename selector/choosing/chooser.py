@@ -73,24 +73,27 @@ class Chooser:
             self._check_plan_file(self._frozen, problem, request)
         if facts and not self.device.imported:
             self._check_stored(problem, facts)
-        choice: Choice | None = self._by_op[problem.op].choose(problem, request, facts)
+        native, question = self._by_op[problem.op], (problem, request, facts)
+        choice: Choice | None = native.choose(question)
         if choice is None:
-            raise self._nothing_for(problem, self._ranking(problem, request))
+            raise self._nothing_for(problem, dict(native.excluded(question)))
         return choice
 
     def explain(self, problem: Problem, request: Request | None) -> Choice:
         """With every kernel that may run as an alternative, and the reason against each other."""
-        choice, ranking = self.choose(problem, request), self._ranking(problem, request)
-        entries = ranking.entries(None, True)
+        choice = self.choose(problem, request)
+        native, question = self._by_op[problem.op], (problem, request, self._facts.get(problem))
+        entries = native.entries(question)
         return dataclasses.replace(
             choice,
             alternatives=tuple(Alternative(k, ms) for k, ms, _ in entries if k != choice.kernel),
-            excluded=dict(ranking.excluded()),
+            excluded=dict(native.excluded(question)),
             sources={kernel: source for kernel, _, source in entries},
         )
 
-    def _ranking(self, problem: Problem, request: Request | None) -> _native.Ranking:
-        return self._by_op[problem.op].rank(problem, request, self._facts.get(problem))
+    def _exclusion(self, kernel: str, problem: Problem, request: Request | None) -> str | None:
+        question = (problem, request, self._facts.get(problem))
+        return self._by_op[problem.op].exclusion(question, kernel)
 
     def _check_plan_file(self, frozen: Frozen, problem: Problem, request: Request | None) -> None:
         """Warns of a frozen kernel that is passed over, unless the caller's limits ask for that."""
@@ -100,8 +103,8 @@ class Chooser:
         if not frozen.covers(self.device):
             if not self.device.imported and is_here(self.device):
                 reason = f"it was frozen for {frozen.device.name}"
-        elif self._ranking(problem, request).exclusion(name):
-            reason = self._ranking(problem, None).exclusion(name)
+        elif self._exclusion(name, problem, request):
+            reason = self._exclusion(name, problem, None)
         if reason:
             self._warn_once(name, f"the plan file's {name} on {self.device.name}: {reason}")
 
@@ -123,9 +126,9 @@ class Chooser:
             self._warned.add(kernel)
             warn(f"passing over {what}")
 
-    def _nothing_for(self, problem: Problem, ranking: _native.Ranking) -> NoKernelError:
+    def _nothing_for(self, problem: Problem, excluded: dict[str, str]) -> NoKernelError:
         failed = f"cannot select for {problem} on {self.device.name}"
-        if not (excluded := dict(ranking.excluded())):
+        if not excluded:
             if not self.device.imported:
                 return NoKernelError(f"{failed}: no kernel computes {problem.op} there")
             return NoKernelError(

@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -39,8 +39,7 @@ _SELECTORS: "weakref.WeakSet[Selector]" = weakref.WeakSet()
 class Selector:
     """A device's first select reads its state. Later ones never wait, even during a `reload`."""
 
-    def __init__(self, location: str | Path | None = None, *, cached: bool = True) -> None:
-        self._cached = cached
+    def __init__(self, location: str | Path | None = None) -> None:
         self.location: str | Path | None = location or default_location()
         """None for a selector without a database."""
         self._given: Model | None = None
@@ -74,20 +73,34 @@ class Selector:
         if not isinstance(problem, Problem):
             checked_problem("select", problem)
         chooser = (device is None and self._choosers.get(None)) or self._chooser(device)
-        request, key = None, problem
+        key: object = problem._packed or problem  # Bytes hash and compare without Python's help.
+        request = None
         if constraints is not DEFAULT or one_shot or not vendor:
             request = Request(constraints, one_shot, vendor)
-            key = (problem, request)  # type: ignore[assignment]
+            key = (key, request)
         if explain:
             return chooser.explain(problem, request)
         cache = chooser.cache
         if (choice := cache.get(key)) is None:
             if len(cache) >= CACHED_CHOICES:
                 cache.clear()  # An answer takes microseconds: keeping the recent ones costs more.
-            choice = chooser.choose(problem, request)
-            if self._cached:
-                cache[key] = choice
+            choice = cache[key] = chooser.choose(problem, request)
         return choice
+
+    def asking(
+        self,
+        device: DeviceLike,
+        constraints: Constraints,
+        one_shot: bool,
+        vendor: bool,
+        explain: bool,
+    ) -> Callable[[Problem], Choice]:
+        """`select` without its cache, for many problems that share the other arguments."""
+        chooser = self._chooser(device)
+        plain = constraints is DEFAULT and not one_shot and vendor
+        request = None if plain else Request(constraints, one_shot, vendor)
+        choose = chooser.explain if explain else chooser.choose
+        return lambda problem: choose(problem, request)
 
     def select_measuring(
         self,

@@ -27,6 +27,16 @@ std::uint32_t key_of(float value) {
   return bits ^ (std::uint32_t(std::int32_t(bits) >> 31) | 0x80000000);
 }
 
+// Walks are nearly all of a prediction, and compilers spend four instructions on this step.
+std::size_t child(std::size_t node, const std::uint32_t& last_left, std::uint32_t key) {
+#ifdef __x86_64__
+  asm("cmp %2, %1\n\tadc %0, %0" : "+r"(node) : "m"(last_left), "r"(key) : "cc");
+  return node;
+#else
+  return 2 * node + (last_left < key);
+#endif
+}
+
 }  // namespace
 
 // A NaN goes left at every split.
@@ -114,7 +124,7 @@ void Forest::walk(const Group& group, const Row& row, const Reach& reach) const 
     for (std::size_t i = 0; i < kCount; ++i) at[i] = kCount + i;
     for (int level = group.depth; level > 0; --level)
 #pragma GCC unroll 16
-      for (std::size_t i = 0; i < kCount; ++i) at[i] = at[i] + at[i] + (last_left[at[i]] < row.keys[features[at[i]]]);
+      for (std::size_t i = 0; i < kCount; ++i) at[i] = child(at[i], last_left[at[i]], row.keys[features[at[i]]]);
     const std::size_t to_end = group.first_end - (kCount << group.depth);
 #pragma GCC unroll 16
     for (std::size_t i = 0; i < kCount; ++i) reach(i, ends_[to_end + at[i]]);

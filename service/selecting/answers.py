@@ -4,6 +4,7 @@ import asyncio
 import operator
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -22,6 +23,7 @@ CAPACITY = 16384
 _LONGEST_KEY = 1024
 _TURN_S = 0.0005  # For which a batch may hold the event loop.
 _OPTIONS = operator.attrgetter(*SelectOptions.__struct_fields__)
+_encode = msgspec.json.Encoder().encode
 
 
 class Answers:
@@ -40,7 +42,7 @@ class Answers:
         known, key = self._known, b"1" + body
         if (answer := known.get(key)) is None:
             request = decode(body, SelectRequest)
-            answer = self._answer(request.problem, request, request.explain)
+            answer = self._answerer(request, request.explain)(request.problem)
             if request.explain:
                 return answer.body  # Looking at a problem is not a demand for it.
             _remember(known, key, answer)
@@ -52,7 +54,7 @@ class Answers:
         request, known = decode(body, BatchRequest), self._known
         what = "cannot select for {} problems at once"
         check_limit(self._settings, "max_batch", len(request.problems), what, 413, "problems")
-        options = msgspec.json.encode(_OPTIONS(request))
+        options = _encode(_OPTIONS(request))
         keys = [options + problem for problem in request.problems]
         answers: list[Any] = list(map(known.get, keys))
         if None in answers:
@@ -69,14 +71,13 @@ class Answers:
         keys: list[bytes],
         answers: list[Any],
     ) -> None:
-        self.selectors.find(request.device)
-        since = time.perf_counter()
+        answer, since = self._answerer(request), time.perf_counter()
         for index, key in enumerate(keys):
-            answers[index] = answers[index] or known.get(key)
-            if answers[index]:
+            if found := answers[index] or known.get(key):
+                answers[index] = found
                 continue
             try:
-                answers[index] = self._answer(request.problems[index], request)
+                answers[index] = answer(request.problems[index])
             except KernelpickError as error:
                 place, field = f"problems[{index}]", getattr(error, "field", "")
                 error.args = (f"{place}: {error}",)
@@ -87,20 +88,20 @@ class Answers:
                 await asyncio.sleep(0)
                 since = time.perf_counter()
 
-    def _answer(self, text: msgspec.Raw, question: SelectOptions, explain: bool = False) -> Answer:
-        problem = problem_from_dict(decode(text, Any, "a problem"))  # type: ignore[arg-type]
+    def _answerer(self, question: SelectOptions, explain: bool = False) -> Callable[[Any], Answer]:
+        """From a problem's JSON to its answer, with all that a batch shares worked out once."""
         device, selector = self.selectors.find(question.device)
         limits = question.max_workspace, question.max_error, question.exact
-        choice = selector.select(
-            problem,
-            device,
-            DEFAULT if limits == (None, None, False) else Constraints(*limits),
-            one_shot=question.one_shot,
-            vendor=question.vendor,
-            explain=explain,
-        )
-        fields = choice.to_dict(None if explain else question.max_alternatives)
-        return Answer(device.name, problem, choice.source, msgspec.json.encode(fields))
+        constraints = DEFAULT if limits == (None, None, False) else Constraints(*limits)
+        choose = selector.asking(device, constraints, question.one_shot, question.vendor, explain)
+        most = None if explain else question.max_alternatives
+
+        def answer(text: msgspec.Raw) -> Answer:
+            problem = problem_from_dict(decode(text, Any, "a problem"))  # type: ignore[arg-type]
+            choice = choose(problem)
+            return Answer(device.name, problem, choice.source, _encode(choice.to_dict(most)))
+
+        return answer
 
 
 def _remember(known: dict[bytes, Answer], key: bytes, answer: Answer) -> None:

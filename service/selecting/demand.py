@@ -4,8 +4,9 @@ import operator
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import TypeVar
+
+import msgspec
 
 from ...kernels.problems import Problem
 from ...selector.store.demand import add_demand
@@ -17,8 +18,7 @@ _SAVED_AT_ONCE = 256
 K = TypeVar("K")
 
 
-@dataclass(eq=False, slots=True)
-class Answer:
+class Answer(msgspec.Struct, eq=False, gc=False):
     """It hashes by identity, so counting it costs a request next to nothing."""
 
     device: str

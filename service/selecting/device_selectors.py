@@ -195,9 +195,7 @@ class DeviceSelectors:
         return LoadedDevice(device, selector)
 
     def _new_selector(self, offline: bool = False) -> Selector:
-        # A worker remembers answers itself. Cached choices would also refer back to their
-        # selector, and keep a replaced one in memory until a full garbage collection.
-        selector = Selector(cached=self._only_here)
+        selector = Selector()
         if offline:
             selector.location = None
         selector.use_frozen(self._frozen)

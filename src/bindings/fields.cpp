@@ -120,12 +120,14 @@ nb::object value_of(const CheckedField& field) {
 }
 
 void set_fields(nb::handle problem, nb::handle fields, std::string_view op, nb::tuple given) {
+  if (!PyObject_IS_GC(problem.ptr())) throw nb::type_error("a problem must be an instance of a Python class");
   PythonReader reader(fields);
   PyObject** first = PySequence_Fast_ITEMS(given.ptr());
   const CheckedFields checked = check_fields(op, reader, std::vector<Reader::Value>(first, first + given.size()));
   for (const CheckedField& each : checked) set_field(problem, each.name, value_of(each));
-  const std::string packed = PackedFields::pack(checked);
+  const std::string packed = PackedFields::pack(op, checked);
   set_field(problem, "_packed", nb::bytes(packed.data(), packed.size()));
+  PyObject_GC_UnTrack(problem.ptr());  // It is frozen, and holds only numbers and text.
 }
 
 }  // namespace

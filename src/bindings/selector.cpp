@@ -45,11 +45,12 @@ Facts facts_of(nb::handle facts) {
   return read;
 }
 
-// A ranking, with the problem that it points into.
-struct Ranked {
-  Ranked(const Chooser& chooser, nb::handle problem, nb::handle request, nb::handle facts)
-      : problem(problem_of(problem)), ranking(chooser, *this->problem, request_of(request), facts_of(facts)) {}
+// The ranking for a question, which is a tuple of a problem, a request and facts.
+struct PythonRanking {
+  PythonRanking(const Chooser& chooser, nb::tuple asked)
+      : question(std::move(asked)), problem(problem_of(question[0])), ranking(chooser, *problem, request_of(question[1]), facts_of(question[2])) {}
 
+  const nb::tuple question;
   const std::unique_ptr<Problem> problem;
   const Ranking ranking;
 };
@@ -59,18 +60,66 @@ class PythonChooser {
  public:
   PythonChooser(nb::handle device, nb::handle kernels, nb::handle denied, nb::handle ranker, nb::handle home, nb::type_object choice_class)
       : kept_(nb::make_tuple(device, kernels, ranker, home)),
-        chooser{{device_of(device), listed(kernels), texts_of(denied), ranker_of(ranker)}, ranker_of(ranker), device_of(home)},
-        device_name(field(device, "name")),
-        lender_name(chooser.home.name == chooser.eligibility.device.name ? nb::none() : field(home, "name")),
-        choice_class(std::move(choice_class)) {
-    for (const Candidate& each : chooser.eligibility.candidates()) names_.emplace(&each.name, nb::cast(each.name));
+        chooser_{{device_of(device), listed(kernels), texts_of(denied), ranker_of(ranker)}, ranker_of(ranker), device_of(home)},
+        device_name_(field(device, "name")),
+        lender_name_(chooser_.home.name == chooser_.eligibility.device.name ? nb::none() : field(home, "name")),
+        choice_class_(std::move(choice_class)) {
+    for (const Candidate& each : chooser_.eligibility.candidates()) names_.emplace(&each.name, nb::cast(each.name));
   }
   PythonChooser(const PythonChooser&) = delete;
 
-  // One Python string for each candidate's name. Others, from pins and timings, are made afresh.
-  nb::object name_of(const std::string* kernel) const {
-    const auto known = names_.find(kernel);
-    return known == names_.end() ? nb::cast(*kernel) : known->second;
+  // A selector caches thousands of choices, so they keep only their questions. The latest ranking
+  // stays here, and an earlier one is worked out again if it is read. Hold the result while it is in
+  // use: a kernel that describes itself in Python lets other threads run.
+  std::shared_ptr<const PythonRanking> rank(const nb::tuple& question) {
+    if (latest_ && latest_->question.is(question)) return latest_;
+    auto fresh = std::make_shared<const PythonRanking>(chooser_, question);
+    latest_ = fresh;
+    return fresh;
+  }
+
+  // A Python Choice, or None if every kernel is ruled out. `self` is this object in Python.
+  nb::object choose(nb::handle self, const nb::tuple& question) {
+    const auto held = rank(question);
+    const std::optional<Choice> best = held->ranking.choice();
+    if (!best) return nb::none();
+    auto* type = reinterpret_cast<PyTypeObject*>(choice_class_.ptr());
+    nb::object choice = owned(type->tp_new(type, nb::tuple().ptr(), nullptr));
+    // Both are frozen, and nothing that they hold leads back to them, so the collector need not look.
+    PyObject_GC_UnTrack(choice.ptr()), PyObject_GC_UnTrack(question.ptr());
+    set_field(choice, "_chooser", self);
+    set_field(choice, "_question", question);
+    set_field(choice, "kernel", name_of(best->kernel));
+    set_field(choice, "source", interned(kSourceNames[int(best->source)]));
+    set_field(choice, "predicted_ms", nb::cast(best->ms));
+    set_field(choice, "device", device_name_);
+    if (best->source != Source::model) return choice;
+    set_field(choice, "confidence", nb::cast(best->confidence));
+    if (best->out_of_distribution) set_field(choice, "out_of_distribution", Py_True);
+    if (!lender_name_.is_none()) set_field(choice, "borrowed_from", lender_name_);
+    return choice;
+  }
+
+  // The first `most` kernels other than `chosen`, each as `Choice.to_dict` gives it.
+  nb::list alternatives(const nb::tuple& question, std::string_view chosen, std::optional<std::size_t> most) {
+    nb::list others;
+    const auto held = rank(question);
+    for (const Entry& entry : held->ranking.entries(most ? *most + 1 : Ranking::kAll, false)) {
+      if (*entry.kernel == chosen || others.size() == most) continue;
+      nb::dict other;
+      other[interned("kernel")] = name_of(entry.kernel), other[interned("predicted_ms")] = entry.ms;
+      others.append(other);
+    }
+    return others;
+  }
+
+  // Every kernel that may run, with its time and the source of that.
+  nb::list entries(const nb::tuple& question) {
+    nb::list all;
+    const auto held = rank(question);
+    for (const Entry& entry : held->ranking.entries(Ranking::kAll, true))
+      all.append(nb::make_tuple(name_of(entry.kernel), entry.ms, interned(kSourceNames[int(entry.source)])));
+    return all;
   }
 
  private:
@@ -84,87 +133,19 @@ class PythonChooser {
     return all;
   }
 
+  // Each candidate's name is one Python string. Others, from pins and timings, are made afresh.
+  nb::object name_of(const std::string* kernel) const {
+    const auto known = names_.find(kernel);
+    return known == names_.end() ? nb::cast(*kernel) : known->second;
+  }
+
   nb::object kept_;
   std::vector<KernelHandle> handles_;
+  const Chooser chooser_;
+  const nb::object device_name_, lender_name_, choice_class_;
   std::unordered_map<const std::string*, nb::object> names_;
-
- public:
-  const Chooser chooser;
-  const nb::object device_name, lender_name, choice_class;
-  std::shared_ptr<const Ranked> latest;
+  std::shared_ptr<const PythonRanking> latest_;
 };
-
-// A question, and the ranking that answers it. A selector caches thousands of these, so only a
-// chooser's latest ranking stays in memory. An earlier one is worked out again if it is read.
-class PythonRanking {
- public:
-  PythonRanking(nb::pointer_and_handle<PythonChooser> chooser, nb::handle problem, nb::handle request, nb::handle facts)
-      : chooser_(*chooser.p), kept_(nb::borrow(chooser.h)), problem_(nb::borrow(problem)), request_(nb::borrow(request)), facts_(nb::borrow(facts)) {}
-
-  // Hold the result while it is in use: a kernel that describes itself in Python lets other threads run.
-  std::shared_ptr<const Ranked> ranked() {
-    if (auto known = ranked_.lock()) return known;
-    // Not make_shared, whose one block would last as long as the weak pointer.
-    const std::shared_ptr<const Ranked> fresh(new Ranked(chooser_.chooser, problem_, request_, facts_));
-    ranked_ = chooser_.latest = fresh;
-    return fresh;
-  }
-
-  // The first `most` kernels other than `chosen`, each as `Choice.to_dict` gives it.
-  nb::list alternatives(std::string_view chosen, std::optional<std::size_t> most) {
-    nb::list others;
-    const auto held = ranked();
-    for (const Entry& entry : held->ranking.entries(most ? *most + 1 : Ranking::kAll, false)) {
-      if (*entry.kernel == chosen || others.size() == most) continue;
-      nb::dict other;
-      other[interned("kernel")] = chooser_.name_of(entry.kernel), other[interned("predicted_ms")] = entry.ms;
-      others.append(other);
-    }
-    return others;
-  }
-
-  nb::list entries(std::optional<std::size_t> most, bool every) {
-    nb::list all;
-    const auto held = ranked();
-    for (const Entry& entry : held->ranking.entries(most.value_or(Ranking::kAll), every))
-      all.append(nb::make_tuple(*entry.kernel, entry.ms, interned(kSourceNames[int(entry.source)])));
-    return all;
-  }
-
- private:
-  PythonChooser& chooser_;
-  nb::object kept_, problem_, request_, facts_;
-  std::weak_ptr<const Ranked> ranked_;
-};
-
-nb::object rank(nb::pointer_and_handle<PythonChooser> chooser, nb::handle problem, nb::handle request, nb::handle facts) {
-  static const nb::handle type = nb::type<PythonRanking>();
-  nb::object ranking = nb::inst_alloc(type);
-  new (nb::inst_ptr<PythonRanking>(ranking)) PythonRanking(chooser, problem, request, facts);
-  nb::inst_mark_ready(ranking);
-  return ranking;
-}
-
-// A Python Choice, which keeps its ranking for the alternatives, or None if every kernel is ruled out.
-nb::object choose(nb::pointer_and_handle<PythonChooser> chooser, nb::handle problem, nb::handle request, nb::handle facts) {
-  const nb::object ranking = rank(chooser, problem, request, facts);
-  const auto held = nb::inst_ptr<PythonRanking>(ranking)->ranked();
-  const std::optional<Choice> best = held->ranking.choice();
-  if (!best) return nb::none();
-  auto* type = reinterpret_cast<PyTypeObject*>(chooser.p->choice_class.ptr());
-  nb::object choice = owned(type->tp_new(type, nb::tuple().ptr(), nullptr));
-  PyObject_GC_UnTrack(choice.ptr());  // It is frozen, and can be in no cycle that the collector could see.
-  set_field(choice, "_ranking", ranking);
-  set_field(choice, "kernel", chooser.p->name_of(best->kernel));
-  set_field(choice, "source", interned(kSourceNames[int(best->source)]));
-  set_field(choice, "predicted_ms", nb::cast(best->ms));
-  set_field(choice, "device", chooser.p->device_name);
-  if (best->source != Source::model) return choice;
-  set_field(choice, "confidence", nb::cast(best->confidence));
-  set_field(choice, "out_of_distribution", nb::bool_(best->out_of_distribution));
-  set_field(choice, "borrowed_from", chooser.p->lender_name);
-  return choice;
-}
 
 }  // namespace
 
@@ -208,14 +189,13 @@ void bind_selector(nb::module_& module) {
   nb::class_<PythonChooser>(module, "Chooser")
       .def(nb::init<nb::handle, nb::handle, nb::handle, nb::handle, nb::handle, nb::type_object>(), nb::arg(), nb::arg(),
            nb::arg(), optional, nb::arg(), nb::arg())
-      .def("rank", rank, nb::arg(), optional, optional)
-      .def("choose", choose, nb::arg(), optional, optional);
-
-  nb::class_<PythonRanking>(module, "Ranking")
-      .def("alternatives", &PythonRanking::alternatives, nb::arg(), optional)
-      .def("entries", &PythonRanking::entries, optional, nb::arg())
-      .def("exclusion", [](PythonRanking& self, const std::string& kernel) { return to_python(self.ranked()->ranking.exclusion(kernel)); })
-      .def("excluded", [](PythonRanking& self) { return self.ranked()->ranking.excluded(); });
+      .def("choose", [](nb::pointer_and_handle<PythonChooser> self, const nb::tuple& question) { return self.p->choose(self.h, question); })
+      .def("alternatives", &PythonChooser::alternatives, nb::arg(), nb::arg(), optional)
+      .def("entries", &PythonChooser::entries)
+      .def("exclusion", [](PythonChooser& self, const nb::tuple& question, const std::string& kernel) {
+        return to_python(self.rank(question)->ranking.exclusion(kernel));
+      })
+      .def("excluded", [](PythonChooser& self, const nb::tuple& question) { return self.rank(question)->ranking.excluded(); });
 }
 
 }  // namespace kp

@@ -331,7 +331,7 @@ def test_doubt_follows_the_source_and_the_confidence():
 
 def test_alternatives_that_are_read_late_are_those_of_their_own_question():
     first, second = (kp.Conv2d((1, 32, size, size), (32, 32, 3, 3)) for size in (19, 91))
-    at_once = Selector(cached=False).select(first, constraints=Constraints(exact=True)).to_dict()
+    at_once = Selector().select(first, constraints=Constraints(exact=True)).to_dict()
     late = kp.select(first, exact=True)
     kp.select(second)
     kp.deny(at_once["alternatives"][0]["kernel"])
