@@ -45,7 +45,7 @@ class Choice:
             others = [other._asdict() for other in self.alternatives[:max_alternatives]]
         else:
             others = self._chooser.alternatives(self._question, self.kernel, max_alternatives)
-        fields = {
+        fields: dict[str, Any] = {
             "kernel": self.kernel,
             "source": self.source,
             "predicted_ms": self.predicted_ms,
@@ -87,7 +87,7 @@ class _RankedAlternatives:
 
 
 # Set in the class's body, it would become the field's default.
-Choice.alternatives = _RankedAlternatives()  # type: ignore[assignment, misc]
+Choice.alternatives = _RankedAlternatives()  # type: ignore[assignment]
 _FIELDS = [field.name for field in dataclasses.fields(Choice)]
 
 

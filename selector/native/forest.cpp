@@ -8,8 +8,9 @@ namespace {
 constexpr int kMaxDepth = 16;
 constexpr std::uint32_t kAlwaysLeft = 0xffffffff;
 
-// One walk is a chain of dependent loads. This many in step hide one another's latency.
-constexpr int kAbreast = 8;
+// One walk is a chain of dependent loads. This many in step hide one another's latency,
+// and still fit in x86's registers.
+constexpr int kAbreast = 10;
 
 // Filling trees out may multiply their nodes by this, which any of depth 8 or less stay within.
 // Without a limit, a small file of deep, thin trees could take all the memory.
@@ -42,7 +43,7 @@ std::size_t child(std::size_t node, const std::uint32_t& last_left, std::uint32_
 // A NaN goes left at every split.
 Row::Row(const float* values, std::size_t count) : count(count) {
   require(count <= Features::kMost, "a row has too many features");
-  for (std::size_t i = 0; i < count; ++i) keys[i] = values[i] == values[i] ? key_of(values[i]) : 0;
+  for (std::size_t i = 0; i < count; ++i) keys[i] = key_of(values[i]) & -std::uint32_t(values[i] == values[i]);
 }
 
 struct Forest::Tree {

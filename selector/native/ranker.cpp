@@ -33,8 +33,12 @@ std::vector<double> Ranker::scores(const Row& row, const std::function<bool(std:
   check(row);
   std::vector<double> scores(kernels.size());
   double sums[kMaxOutputs];
-  for (const Head& head : heads_) {
-    if (head.gate && head.gate->predict(row) < 0) continue;
+  // The gates go first, with no branch on their answers between them, so that their walks overlap.
+  const Head* open[kMaxOutputs];
+  std::size_t count = 0;
+  for (const Head& head : heads_) open[count] = &head, count += !head.gate || head.gate->predict(row) >= 0;
+  for (std::size_t next = 0; next < count; ++next) {
+    const Head& head = *open[next];
     if (wanted && std::none_of(head.columns.begin(), head.columns.end(), std::cref(wanted))) continue;
     head.trees.predict(row, sums);
     for (std::size_t i = 0; i < head.columns.size(); ++i) {
