@@ -77,8 +77,12 @@ void Ranking::score_newcomers() {
       if (!favourite || favourite->candidate->kernel->family == "custom") return;
       to_beat = favourite->candidate->kernel->estimate_ms(problem_, device);
     }
-    if (const double lead = to_beat / candidate.kernel->estimate_ms(problem_, device); lead > kSureLead)
-      scored_.push_back({&candidate, favourite->score * lead, favourite->learnt});
+    // The favourite's estimate may be a poor one, so the lead must hold over every known kernel.
+    const double own = candidate.kernel->estimate_ms(problem_, device);
+    for (auto each = scored_.begin(); each != scored_.end() && to_beat > kSureLead * own; ++each)
+      if (each->candidate->column >= 0 && allows(*each->candidate))
+        to_beat = std::min(to_beat, each->candidate->kernel->estimate_ms(problem_, device));
+    if (to_beat > kSureLead * own) scored_.push_back({&candidate, favourite->score * to_beat / own, favourite->learnt});
   }
 }
 
