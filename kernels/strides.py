@@ -4,10 +4,12 @@ from .dtypes import ITEMSIZE
 from .kernel import Array
 from .problems import Operand, Shape
 
+_CHANNELS_LAST = {"nhwc": (0, 2, 3, 1), "ndhwc": (0, 2, 3, 4, 1)}
+
 
 def dense_strides(shape: Shape, itemsize: int, layout: str = "nchw") -> Shape:
-    """Byte strides of a row-major array, or of a channels-last (N, C, H, W) one."""
-    return _strides(shape, itemsize, (0, 2, 3, 1) if layout == "nhwc" else None)
+    """Byte strides of a row-major array, or of a channels-last image or volume."""
+    return _strides(shape, itemsize, _CHANNELS_LAST.get(layout))
 
 
 def strides_of(operand: Operand) -> Shape:
@@ -33,13 +35,16 @@ def has_strides(array: Array, strides: Shape) -> bool:
 
 
 def layout_of(array: Array) -> str:
-    """The layout that an (N, C, H, W) array has, or is nearest to."""
-    _, channel, row, column = map(abs, array.strides)
-    _, channels, height, width = array.shape
-    if channels == 1:  # Dense in both layouts: only the idle stride tells which was meant.
-        return "nhwc" if channel == array.itemsize and height * width > 1 else "nchw"
-    pixel = row if width == 1 else column
-    return "nhwc" if 0 < channel < pixel else "nchw"
+    """The layout that an (N, C, H, W) or (N, C, D, H, W) array has, or is nearest to."""
+    shape, strides = array.shape, array.strides
+    planar, last = ("nchw", "nhwc") if len(shape) == 4 else ("ncdhw", "ndhwc")
+    axis = len(shape) - 1  # The innermost that has more than one pixel, if any has.
+    while axis > 2 and shape[axis] == 1:
+        axis -= 1
+    channel = abs(strides[1])
+    if shape[1] == 1:  # Dense in both layouts: only the idle stride tells which was meant.
+        return last if channel == array.itemsize and shape[axis] > 1 else planar
+    return last if 0 < channel < abs(strides[axis]) else planar
 
 
 def is_transposed(matrices: Array) -> bool:

@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 
 from kernelpick.kernels import dtypes
-from kernelpick.kernels.operations import Conv2d, Matmul
+from kernelpick.kernels.operations import Conv2d, Conv3d, Matmul
 
 
 @st.composite
@@ -33,6 +33,31 @@ def convolutions(draw, filters=None, strides=None, group_width=None):
         groups,
         draw(st.sampled_from(["float32", "float32", *dtypes.STORAGE])),
         draw(st.sampled_from(["nchw", "nhwc"])),
+    )
+
+
+@st.composite
+def volumes(draw, like):
+    """3-D convolutions with the filter and the stride of another, and depthwise if it is."""
+    depthwise = like.weight[:2] == (like.groups, 1)
+    groups = draw(st.integers(1, 20) if depthwise else st.sampled_from([1, 1, 1, 2, 5]))
+    c, k = (1, 1) if depthwise else (draw(st.integers(1, 36 // groups)) for _ in "ck")
+    dilation = draw(st.sampled_from([(1, 1, 1)] * 4 + [(2, 1, 1), (1, 3, 2)]))
+    padding = [draw(st.tuples(st.integers(0, 3), st.integers(0, 3))) for _ in "dhw"]
+    axes = zip(like.weight[2:], dilation, padding, draw(st.permutations([3, 6, 20])), strict=True)
+    extents = [
+        max(1, (taps - 1) * gap + 1 - sum(sides)) + draw(st.integers(0, most))
+        for taps, gap, sides, most in axes
+    ]
+    return Conv3d(
+        (draw(st.integers(1, 2)), c * groups, *extents),
+        (k * groups, c, *like.weight[2:]),
+        like.stride,
+        padding,
+        dilation,
+        groups,
+        draw(st.sampled_from(["float32", *dtypes.STORAGE])),
+        draw(st.sampled_from(["ncdhw", "ndhwc"])),
     )
 
 

@@ -58,8 +58,8 @@ VIEWS = {
 
 def test_public_names():
     assert set(kp.__all__) == {
-        *("Conv2d", "Matmul", "Plan", "Choice", "Alternative"),
-        *("candidates", "conv2d", "matmul", "plan", "select"),
+        *("Attention", "Conv2d", "Conv3d", "Matmul", "Plan", "Choice", "Alternative"),
+        *("attention", "candidates", "conv2d", "conv3d", "matmul", "plan", "select"),
         *("allow", "deny", "freeze", "pin", "register_kernel", "reload", "tune", "use_frozen"),
         *("DataError", "DeviceError", "KernelpickError", "KernelpickWarning"),
         *("NoKernelError", "OperandError", "ProblemError"),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ..kernels.operations import Attention, Conv2d, Matmul
+from ..kernels.operations import Attention, Conv2d, Conv3d, Matmul
 from ..kernels.problems import PairLike, Problem
 
 
@@ -62,6 +62,29 @@ class Trace:
         self.layers.append(Matmul(queries, width, keys, batch))
         query, key = ((self.batch, heads, tokens, width) for tokens in (queries, keys))
         self.layers.append(Attention(query, key, layout="blhd" if queries > 1 else "bhld"))
+
+
+class Volumes:
+    """Follows a volume through a network, and lists its layers in the trace."""
+
+    def __init__(self, trace: Trace, channels: int, depth: int) -> None:
+        self.trace, self.c, self.extents = trace, channels, (depth, trace.size, trace.size)
+
+    def conv(
+        self, k: int, taps: tuple[int, ...] = (3, 3, 3), stride: PairLike = 1, groups: int = 1
+    ) -> "Volumes":
+        shapes = (self.trace.batch, self.c, *self.extents), (k, self.c // groups, *taps)
+        padding = [(size - 1) // 2 for size in taps]
+        layer = Conv3d(*shapes, stride, padding, groups=groups, layout="ndhwc")
+        self.trace.layers.append(layer)
+        self.c, self.extents = k, (layer.output[2], layer.output[3], layer.output[4])
+        return self
+
+    def scale(self, factor: float, channels: int) -> "Volumes":
+        """Pooling or upsampling, and any concatenation."""
+        depth, height, width = (int(factor * size) for size in self.extents)
+        self.c, self.extents = channels, (depth, height, width)
+        return self
 
 
 def alexnet(t: Trace) -> None:
@@ -241,6 +264,52 @@ def stable_diffusion(t: Trace) -> None:
         t.conv(k, 3, 2)
 
 
+def unet_3d(t: Trace) -> None:
+    v = Volumes(t, 1, t.size)
+    for k in (32, 64, 128):
+        v.conv(k).conv(2 * k).scale(0.5, 2 * k)
+    v.conv(256).conv(512)
+    for k in (256, 128, 64):
+        v.scale(2, 3 * k).conv(k).conv(k)
+    v.conv(3, (1, 1, 1))
+
+
+def strided_unet_3d(t: Trace, widths: Sequence[int]) -> None:
+    """As in nnU-Net, a convolution halves the volume."""
+    v = Volumes(t, 4, t.size).conv(widths[0]).conv(widths[0])
+    for k in widths[1:]:
+        v.conv(k, stride=2).conv(k)
+    for k in reversed(widths[:-1]):
+        v.scale(2, 2 * k).conv(k).conv(k)
+
+
+def vnet(t: Trace) -> None:
+    v = Volumes(t, 1, t.size // 2).conv(16, (5, 5, 5))
+    for k in (32, 64, 128):
+        v.conv(k, (2, 2, 2), 2).conv(k, (5, 5, 5))
+
+
+def video_resnet(t: Trace, factored: bool) -> None:
+    """R3D-18 on 16 frames, or R(2+1)D-18, which splits each filter between space and time."""
+    v = Volumes(t, 3, 16).conv(64, (3, 7, 7), (1, 2, 2))
+    for k in (64, 128, 256, 512):
+        for step in (1 if k == 64 else 2, 1):
+            if factored:
+                inner = 9 * v.c * k // (3 * v.c + k)
+                v.conv(inner, (1, 3, 3), (1, step, step)).conv(k, (3, 1, 1), (step, 1, 1))
+            else:
+                v.conv(k, stride=step)
+
+
+def x3d(t: Trace) -> None:
+    v = Volumes(t, 3, 13).conv(24, (1, 3, 3), (1, 2, 2))
+    for k in (24, 48, 96, 192):
+        inner = 9 * k // 4
+        for step in (2, 1):
+            v.conv(inner, (1, 1, 1)).conv(inner, stride=(1, step, step), groups=inner)
+            v.conv(k, (1, 1, 1))
+
+
 def encoder(t: Trace, width: int, heads: int, tokens: int = 0, keys: int = 0) -> None:
     """A transformer block over `tokens`, which are the trace's size unless given."""
     tokens = tokens or t.size
@@ -334,6 +403,13 @@ NETWORKS = {
         "llama", partial(grouped_attention, heads=32, key_heads=8, width=128), (512, 64, 2048)
     ),
     "swin-tiny": Network("swin", swin_tiny),
+    "unet-3d": Network("unet-3d", unet_3d, (32, 48)),
+    "nnunet": Network("unet-3d", partial(strided_unet_3d, widths=(32, 64, 128, 256)), (32, 64)),
+    "small-unet-3d": Network("unet-3d", partial(strided_unet_3d, widths=(16, 32, 64)), (48, 64)),
+    "vnet": Network("vnet", vnet, (64, 32)),
+    "r3d-18": Network("video-resnet", partial(video_resnet, factored=False), (112, 64)),
+    "r2plus1d-18": Network("video-resnet", partial(video_resnet, factored=True), (112, 64)),
+    "x3d-s": Network("x3d", x3d, (160, 96)),
 }
 
 # Lu et al. (2023) ran these at batch 128, unpadded: C, H = W, K, filter, stride.

@@ -5,20 +5,25 @@ set. TF32 follows the kernel's name. The other two follow the host's `torch.back
 """
 
 import contextlib
+import dataclasses
 import functools
 import importlib.util
+import math
 from pathlib import Path
 from typing import Any
 
 from ..devices import Device
 from ..errors import DeviceError
-from ..operations import Conv2d
+from ..kernel import Constants, Runner
+from ..operations import Conv3d
+from ..operations.convolution import Convolution, is_channels_last
 from ..strides import dense_strides
 from . import costs, driver
 from .arrays import GpuArray
-from .convolution import ConvKernel, Convolve
+from .base import CudaKernel
+from .convolution import MAX_ELEMENTS, ConvKernel, Convolve
 from .cublas import vendor_error
-from .elementwise import Epilogue, dense_copy, finish
+from .elementwise import Epilogue, dense_copy, epilogue_of, finish
 from .interop import as_tensor
 from .maths import vendor_math
 
@@ -53,43 +58,45 @@ def on_current_stream(gpu: int, library: str = "cuDNN") -> Any:
     return cuda.stream(cuda.get_stream_from_external(stream.ptr, gpu))
 
 
-class Cudnn(ConvKernel):
+class _Cudnn(CudaKernel[Any]):
+    """What its 2-D and 3-D convolutions share."""
+
     family = "vendor"
     replays = False
     exact = False
 
-    def __init__(self, tf32: bool) -> None:
-        super().__init__("cudnn", *["tf32"] * tf32)
+    def __init__(self, *variant: str, tf32: bool) -> None:
+        super().__init__("cudnn", *variant, *["tf32"] * tf32)
         self._tf32 = tf32
 
     def missing(self) -> str | None:
         return super().missing() or missing_torch()
 
-    def refuses(self, problem: Conv2d, device: Device) -> str | None:
+    def refuses(self, problem: Convolution, device: Device) -> str | None:
         if any(before != after for before, after in problem.padding):
             return "it pads opposite sides equally"
-        if problem.dtype == "float64" and problem.layout == "nhwc":
-            return "torch gives it float64 in NCHW only"
+        if problem.dtype == "float64" and is_channels_last(problem):
+            return f"torch does not give it float64 in {problem.layout.upper()}"
         return vendor_math(problem.dtype, self._tf32).declines(problem.dtype, device)
 
-    def scratch(self, problem: Conv2d, device: Device) -> int:
+    def scratch(self, problem: Convolution, device: Device) -> int:
         """torch takes no limit, so any max_workspace below the GPU's memory rules cuDNN out."""
         return device.limits["memory_bytes"]
 
-    def arithmetic(self, problem: Conv2d) -> str:
+    def arithmetic(self, problem: Convolution) -> str:
         return vendor_math(problem.dtype, self._tf32).arithmetic(problem.dtype)
 
-    def error(self, problem: Conv2d) -> float:
+    def error(self, problem: Convolution) -> float:
         direct = vendor_error(problem.dtype, problem.depth, self._tf32)
         if problem.dtype == "float64":
             return 10 * direct
         return max(direct, _FAST_ALGORITHM_ERROR)
 
-    def convolution_ms(self, problem: Conv2d, device: Device) -> float:
+    def convolution_ms(self, problem: Convolution, device: Device) -> float:
         unit = vendor_math(problem.dtype, self._tf32).unit(problem.dtype)
         return costs.roofline_ms(device, problem.flops, unit, costs.VENDOR_SHARE, problem.nbytes)
 
-    def convolver(self, problem: Conv2d, device: Device, weight: GpuArray) -> Convolve:
+    def convolver(self, problem: Convolution, device: Device, weight: GpuArray) -> Convolve:
         torch, layout = driver.torch(), problem.layout
         weights = _tensor(dense_copy(weight, layout), layout)
         padding = [before for before, _ in problem.padding]
@@ -108,4 +115,36 @@ class Cudnn(ConvKernel):
         return convolve
 
 
-KERNELS = (Cudnn(tf32=False), Cudnn(tf32=True))
+class Cudnn(_Cudnn, ConvKernel):
+    pass
+
+
+class Cudnn3d(_Cudnn):
+    op = "conv3d"
+
+    def declines(self, problem: Conv3d, device: Device) -> str | None:
+        if max(map(math.prod, (problem.input, problem.weight, problem.output))) > MAX_ELEMENTS:
+            return f"it indexes with 32 bits, and a tensor has over {MAX_ELEMENTS} elements"
+        return self.refuses(problem, device)
+
+    def workspace(self, problem: Conv3d, device: Device) -> int:
+        return self.scratch(problem, device)
+
+    def estimate_ms(self, problem: Conv3d, device: Device) -> float:
+        return self.convolution_ms(problem, device)
+
+    def build(self, problem: Conv3d, device: Device, constants: Constants) -> Runner:
+        convolve = self.convolver(problem, device, constants.weight)
+        constants = dataclasses.replace(constants, weight=None)
+
+        def run(x: GpuArray, residual: GpuArray | None, y: GpuArray) -> GpuArray:
+            convolve(x, y, epilogue_of(constants, residual))
+            return y
+
+        return run
+
+
+KERNELS = (
+    *(Cudnn(tf32=tf32) for tf32 in (False, True)),
+    *(Cudnn3d("3d", tf32=tf32) for tf32 in (False, True)),
+)

@@ -14,6 +14,8 @@ from .attention import AttentionOperation
 from .attention.problem import Attention
 from .conv2d import Conv2dOperation
 from .conv2d.problem import Conv2d
+from .conv3d import Conv3dOperation
+from .conv3d.problem import Conv3d
 from .matmul import MatmulOperation
 from .matmul.problem import Matmul
 from .operation import Operation
@@ -22,6 +24,7 @@ __all__ = [
     "OPERATIONS",
     "Attention",
     "Conv2d",
+    "Conv3d",
     "Matmul",
     "Operation",
     "checked_problem",
@@ -118,3 +121,4 @@ def make_plan(
 register_operation(Conv2dOperation())
 register_operation(MatmulOperation())
 register_operation(AttentionOperation())
+register_operation(Conv3dOperation())

@@ -122,7 +122,8 @@ def _convolution(x: Operand, weight: Operand, arguments: Mapping[str, Any]) -> E
 
     padding = arguments.get("padding")
     # PyTorch computes channels-last if either operand is.
-    layouts = [layout_of(each) for each in (x, weight) if len(each.shape) == 4]
+    rank = max(4, len(weight.shape))
+    layouts = {layout_of(each) for each in (x, weight) if len(each.shape) == rank}
     return convolution(
         x.shape if len(x.shape) == len(weight.shape) else (1, *x.shape),
         weight.shape,
@@ -131,5 +132,5 @@ def _convolution(x: Operand, weight: Operand, arguments: Mapping[str, Any]) -> E
         per_axis("dilation", 1),
         arguments.get("groups", 1),
         x.dtype,
-        "nhwc" if "nhwc" in layouts else "nchw",
+        "nhwc" if layouts & {"nhwc", "ndhwc"} else "nchw",
     )

@@ -15,7 +15,7 @@ from .operations import dtype_name
 from .workload import Workload
 
 _MAX_COUNT = 2**63 - 1
-_FOREIGN_OP = re.compile(r"conv3d|\w*(transpose|backward|bwd)\w*")
+_FOREIGN_OP = re.compile(r"\w*(transpose|backward|bwd)\w*")
 _FOREIGN_DTYPES = ("int8", "int4", "float8", "complex")
 _VALUE = re.compile(r"\S")
 

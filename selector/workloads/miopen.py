@@ -3,11 +3,12 @@
 import functools
 import re
 
-from .operations import BACKWARD, THREE_D, TRANSPOSED, convolution
+from .operations import BACKWARD, TRANSPOSED, convolution
 from .workload import Entry
 
 _COMMAND = re.compile(r"MIOpenDriver(?:\.exe)?\s+(conv|gemm|rnn|CBAInfer)(\w*)(.*)")
 _FLAG = re.compile(r"(?<!\S)(--\w+|-[^\s\d-])(?:[\s=]+(-?\w+)(?![\w.]))?")
+_COMMENT = re.compile(r"(?<!-)#")
 _SHORT = {
     "-n": "batchsize",
     "-c": "in_channels",
@@ -29,6 +30,11 @@ _SHORT = {
     "-I": "in_layout",
     "-O": "out_layout",
     "-_": "spatial_dim",
+    "-!": "in_d",
+    "-@": "fil_d",
+    "-$": "pad_d",
+    "-#": "conv_stride_d",
+    "-^": "dilation_d",
 }
 _FORWARD, _ALL_DIRECTIONS = 1, 7
 
@@ -40,7 +46,7 @@ def read_driver_line(line: str) -> list[tuple[Entry, int]]:
         return [("MIOpen's search for an algorithm", 1)]
     if found[1] != "conv":
         return [(f"MIOpenDriver {found[1]}", 1)]
-    return _passes(found[2] or "float32", found[3].partition("#")[0])
+    return _passes(found[2] or "float32", _COMMENT.split(found[3])[0])
 
 
 @functools.lru_cache(4096)
@@ -63,17 +69,18 @@ def _number(flags: dict[str, str], name: str, default: int | None = None) -> int
 
 
 def _forward(flags: dict[str, str], dtype: str) -> Entry:
-    def pair(prefix: str, default: int | None = None) -> list[int]:
-        return [_number(flags, f"{prefix}_{axis}", default) for axis in "hw"]
+    def by_axis(prefix: str, default: int | None = None) -> list[int]:
+        return [_number(flags, f"{prefix}_{axis}", default) for axis in "dhw"[-axes:]]
 
-    if _number(flags, "spatial_dim", 2) != 2:
-        return THREE_D
+    if (axes := _number(flags, "spatial_dim", 2)) not in (2, 3):
+        raise ValueError("MIOpenDriver needs 2 or 3 for --spatial_dim")
     if flags.get("mode") == "trans":
         return TRANSPOSED
-    image, taps, padding = pair("in"), pair("fil"), pair("pad", 0)
-    stride, dilation = pair("conv_stride", 1), pair("dilation", 1)
+    image, taps, padding = by_axis("in"), by_axis("fil"), by_axis("pad", 0)
+    stride, dilation = by_axis("conv_stride", 1), by_axis("dilation", 1)
     # The driver heeds a padding mode only without dilation, and its `same` is even, rounded down.
-    if flags.get("pad_mode") in ("same", "valid") and [1, 1] in (dilation, taps) and all(stride):
+    undilated = [1] * axes in (dilation, taps)
+    if flags.get("pad_mode") in ("same", "valid") and undilated and all(stride):
         padding = [
             max(0, r - (size % step or step)) // 2 if flags["pad_mode"] == "same" else 0
             for size, r, step in zip(image, taps, stride, strict=True)
@@ -87,5 +94,5 @@ def _forward(flags: dict[str, str], dtype: str) -> Entry:
         dilation,
         groups,
         dtype,
-        "nhwc" if flags.get("in_layout", flags.get("out_layout")) == "NHWC" else "nchw",
+        "nhwc" if flags.get("in_layout", flags.get("out_layout")) in ("NHWC", "NDHWC") else "nchw",
     )

@@ -6,7 +6,7 @@ import math
 import re
 from typing import NamedTuple
 
-from .operations import BACKWARD, RECURRENT, THREE_D, TRANSPOSED, convolution, dtype_name, product
+from .operations import BACKWARD, RECURRENT, TRANSPOSED, convolution, dtype_name, product
 from .workload import Entry
 
 _SIZE = r"(g|mb|[io]c|[ioksdp][dhw])(-?\d+)"
@@ -21,7 +21,7 @@ _MEMORY = re.compile(r"\b(src|wei)[_:](\w+):\w*:\w*:(\w*)")
 # MKL-DNN 0.x prints no types. The implementation's name or the weights' blocks tell them.
 _UNTYPED_MEMORY = re.compile(r"\bfsrc:(\w+) fwei:(\w+)")
 _TYPE_SIGNS = {"bf16": "bf16", "s8": r"int8|[su]8[su]8|4i16o4i|2i8o4i", "s16": r"s16|8i16o2i"}
-_CHANNELS_LAST = ("acdb", "acb", "axb", "nhwc", "nwc")
+_CHANNELS_LAST = ("acdeb", "acdb", "acb", "axb", "ndhwc", "nhwc", "nwc")
 
 _PREFIX = re.compile(r"^.*?(?:__REPRO:|benchdnn(?:\.exe)?(?=\s+--))")
 _WORD = re.compile(r'(?:[^\s"]|"[^"]*")+')
@@ -185,11 +185,10 @@ class _Axis(NamedTuple):
 
 
 def _convolution(sizes: dict[str, int], formats: _Formats) -> Entry:
-    if "id" in sizes:
-        return THREE_D
-    given = [axis for axis in "hw" if any(f"{field}{axis}" in sizes for field in "iok")]
-    # A height alone means a square, and a width alone one dimension.
-    axes = [_axis(sizes, axis) for axis in (given if "w" in given else "hh")]
+    given = "".join(axis for axis in "dhw" if any(f"{field}{axis}" in sizes for field in "iok"))
+    # A depth alone means a cube, a height alone a square, and a width alone one dimension.
+    whole = {"d": "ddd", "dh": "dhw", "dw": "dhw", "h": "hh", "": "hh"}.get(given, given)
+    axes = [_axis(sizes, axis) for axis in whole]
     if any(min(axis.padding) < 0 for axis in axes):
         return "convolution with negative padding"
     groups = sizes.get("g", 1)

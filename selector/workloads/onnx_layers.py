@@ -6,7 +6,7 @@ from typing import Any
 
 from onnx import TensorProto
 
-from ...kernels.operations import Conv2d
+from ...kernels.operations import Conv2d, Conv3d
 from .onnx_attention import READERS, attention_entry
 from .onnx_extensions import (
     DOMAINS,
@@ -110,6 +110,6 @@ def _convolution(call: Call, dtype: str) -> Entry:
     if not mode.startswith(b"SAME"):
         return padded("valid" if mode == b"VALID" else [*zip(pads, pads[axes:], strict=False)])
     upper = padded("same")
-    if mode == b"SAME_LOWER" and isinstance(upper, Conv2d):
+    if mode == b"SAME_LOWER" and isinstance(upper, Conv2d | Conv3d):
         return padded([sides[::-1] for sides in upper.padding[-axes:]])
     return upper

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Sequence
 
-from ...kernels.operations import Attention, Conv2d, Matmul
+from ...kernels.operations import Attention, Conv2d, Conv3d, Matmul
 from ...kernels.operations.attention.arranging import Stacking
+from ...kernels.operations.conv3d.problem import VOLUME_LAYOUT
 from ...kernels.operations.matmul.broadcasting import broadcast
 from .workload import Entry
 
 BACKWARD = "backward pass"
-THREE_D = "3-D convolution"
 TRANSPOSED = "transposed convolution"
 RECURRENT = "recurrent layer"
 ATTENTION = "fused attention"
@@ -45,11 +45,14 @@ def convolution(
     dtype: str,
     layout: str = "nchw",
 ) -> Entry:
-    """A 1-D convolution becomes a 2-D one of height 1."""
-    if len(weight) > 4:
-        return THREE_D
+    """A 1-D convolution becomes a 2-D one of height 1. `layout` is named as an image's is."""
+    if len(weight) > 5:
+        return f"{len(weight) - 2}-D convolution"
     if (dtype := dtype_name(dtype)) not in _COMPUTED:
         return f"{dtype} convolution"
+    if len(weight) == 5:
+        layout = VOLUME_LAYOUT[layout]
+        return Conv3d(input, weight, stride, padding, dilation, groups, dtype, layout)
     if len(weight) == 3:
         input, weight = ((*shape[:2], 1, *shape[2:]) for shape in (input, weight))
         stride, dilation = (1, *stride), (1, *dilation)

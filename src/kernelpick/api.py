@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from .kernels import registry
@@ -11,7 +12,15 @@ from .kernels.devices import Device
 from .kernels.errors import NoKernelError
 from .kernels.fields import Fields
 from .kernels.kernel import Array, Kernel
-from .kernels.operations import OPERATIONS, Attention, Conv2d, Matmul, checked_problem, make_plan
+from .kernels.operations import (
+    OPERATIONS,
+    Attention,
+    Conv2d,
+    Conv3d,
+    Matmul,
+    checked_problem,
+    make_plan,
+)
 from .kernels.operations.attention import arranging
 from .kernels.operations.matmul.broadcasting import Broadcast, broadcast
 from .kernels.plans import Plan, borrow_out
@@ -98,12 +107,50 @@ def conv2d(
     with the same weights, `plan` is faster.
     """
     constraints = constraints_of(max_workspace, max_error, exact)
+    geometry = (stride, padding, dilation, groups)
+    return _convolve(Conv2d, x, weight, bias, geometry, kernel, activation, out, constraints)
+
+
+def conv3d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: int | Sequence[int] = 1,
+    padding: PaddingLike = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    kernel: str | None = None,
+    *,
+    activation: str | None = None,
+    out: Any = None,
+    max_workspace: int | None = None,
+    max_error: float | None = None,
+    exact: bool = False,
+) -> Any:
+    """Convolves (N, C, D, H, W) volumes, as `conv2d` does images."""
+    constraints = constraints_of(max_workspace, max_error, exact)
+    geometry = (stride, padding, dilation, groups)
+    return _convolve(Conv3d, x, weight, bias, geometry, kernel, activation, out, constraints)
+
+
+def _convolve(
+    problem_class: type[Conv2d | Conv3d],
+    x: Any,
+    weight: Any,
+    bias: Any,
+    geometry: tuple[Any, Any, Any, int],
+    kernel: str | None,
+    activation: str | None,
+    out: Any,
+    constraints: Constraints,
+) -> Any:
     backend = registry.backend_of(x)
     with backend.scope(x):
         images, filters = backend.borrow(x, "x"), backend.borrow(weight, "weight")
-        layout = layout_of(images) if images.ndim == 4 else "nchw"
-        geometry = (stride, padding, dilation, groups)
-        problem = Conv2d(images.shape, filters.shape, *geometry, backend.dtype(images), layout)
+        # The problem checks the shapes before the layout, so it names any other rank as the fault.
+        layout = layout_of(images) if images.ndim in (4, 5) else ""
+        dtype = backend.dtype(images)
+        problem = problem_class(images.shape, filters.shape, *geometry, dtype, layout)
         here = backend.device()
         chosen = _kernel_for(problem, here, constraints, kernel, one_shot=True)
         return make_plan(chosen, problem, here, weight, bias, activation)(x, out)

@@ -9,7 +9,7 @@ import pytest
 from cases import CONVOLUTIONS, check, in_dtype_of, layouts
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
-from strategies import convolutions, products
+from strategies import convolutions, products, volumes
 
 from kernelpick import _native
 from kernelpick.kernels import registry
@@ -54,6 +54,8 @@ def problems_for(kernel, device):
     cases = accepted_cases(kernel, device)
     if kernel.op == "matmul":
         return products(min(80, max(min(case.m, case.n, case.k) for case in cases)))
+    if kernel.op == "conv3d":
+        return st.sampled_from(cases).flatmap(volumes)
     if kernel.op != "conv2d":
         return st.sampled_from(cases)
     if 2 * len(cases) > len(CONVOLUTIONS):
@@ -84,7 +86,10 @@ def test_cases(kernel, device):
 def test_random_problems(kernel, device):
     checked = set()
 
-    @settings(max_examples=25, suppress_health_check=list(HealthCheck))
+    # The 3-D kernels run on 2-D ones, which have had their own 25.
+    @settings(
+        max_examples=12 if kernel.op == "conv3d" else 25, suppress_health_check=list(HealthCheck)
+    )
     @given(data=st.data())
     def draw_and_check(data):
         problem = in_dtype_of(kernel, data.draw(problems_for(kernel, device)))

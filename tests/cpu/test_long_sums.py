@@ -28,16 +28,16 @@ def product_error(problem, **options):
 
 def convolution_error(problem, **options):
     """The worst of any pair of an image and a filter."""
-    n, k, height, width = problem.output
+    n, k, *_ = problem.output
     images, filters = (np.resize(VALUES, size).astype(problem.dtype) for size in (n, k))
-    x = np.broadcast_to(images[:, None, None, None], problem.input)
-    weight = np.broadcast_to(filters[:, None, None, None], problem.weight)
-    exact = np.outer(images.astype(np.longdouble), filters)[:, :, None, None] * problem.depth
-    wrong = kp.plan(problem, weight, **options)(x) / exact - 1
-    return math.sqrt((wrong**2).sum(axis=(2, 3)).max() / (height * width))
+    x = np.broadcast_to(images, problem.input[::-1]).T
+    weight = np.broadcast_to(filters, problem.weight[::-1]).T
+    exact = np.outer(images.astype(np.longdouble), filters)[:, :, None] * problem.depth
+    wrong = kp.plan(problem, weight, **options)(x).reshape(n, k, -1) / exact - 1
+    return math.sqrt((wrong**2).mean(axis=2).max())
 
 
-ERROR_OF = {"matmul": product_error, "conv2d": convolution_error}
+ERROR_OF = {"matmul": product_error, "conv2d": convolution_error, "conv3d": convolution_error}
 
 
 @pytest.mark.parametrize(
@@ -55,6 +55,10 @@ ERROR_OF = {"matmul": product_error, "conv2d": convolution_error}
         kp.Conv2d((4, 512, 9, 9), (8, 256, 3, 3), 2, groups=2),
         kp.Conv2d((4, 8192, 2, 2), (8, 8192, 1, 1)),
         kp.Conv2d((4, 8, 63, 63), (8, 1, 61, 61), groups=8),
+        kp.Conv3d((4, 512, 6, 6, 6), (8, 512, 3, 3, 3)),
+        kp.Conv3d((4, 40, 6, 8, 8), (8, 40, 3, 3, 3)),
+        kp.Conv3d((4, 256, 9, 9, 9), (8, 256, 3, 3, 3), 2),
+        kp.Conv3d((4, 128, 6, 8, 8), (8, 128, 5, 5, 5)),
     ],
     ids=repr,
 )

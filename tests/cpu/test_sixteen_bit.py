@@ -8,12 +8,13 @@ from cases import planned
 
 import kernelpick as kp
 from kernelpick.kernels import registry
-from kernelpick.kernels.constraints import ANY_ERROR
+from kernelpick.kernels.constraints import ANY_ERROR, constraints_of
 from kernelpick.kernels.operations import OPERATIONS
 from kernelpick.kernels.operations.operation import widened
 
 HOST = registry.backend("cpu").device()
 BUDGET = 2e-3
+WIDER = constraints_of(None, BUDGET, False)
 INT16 = [
     kernel
     for kernel in registry.backend("cpu").kernels()
@@ -25,6 +26,13 @@ FILTERS = [(3, 3), (5, 5), (1, 7), (7, 1), (1, 3), (3, 1)]
 def problems_of(kernel):
     if kernel.op == "matmul":
         return [kp.Matmul(13, 40, 700, constant_b=constant) for constant in (True, False)]
+    if kernel.op == "conv3d":
+        volumes = (
+            kp.Conv3d((13, channels, 6, 6, 6), (24, channels, 3, 3, 3), stride)
+            for channels in (100, 30)
+            for stride in (1, 2)
+        )
+        return [next(each for each in volumes if not WIDER.exclusion(kernel, each, HOST))]
     layers = (
         kp.Conv2d((13, channels, 12, 12), (24, channels, *taps), stride)
         for channels in (300, 30)

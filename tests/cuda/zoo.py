@@ -66,7 +66,7 @@ def enrolled(kernel, device):
         first = (turn + len(kernel.name)) % len(choices)
         problem = min(choices[first:] + choices[:first], key=lambda form: used[form.dtype])
         used[problem.dtype] += 1
-        residual = problem.op == "conv2d" and not problem.max_pool and turn % 3 == 0
+        residual = turn % 3 == 0 and not getattr(problem, "max_pool", False)
         options = {"bias": turn % 5 != 4, "activation": next(activations), "residual": residual}
         yield name, problem, options
 

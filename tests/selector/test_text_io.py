@@ -186,10 +186,10 @@ def test_escape_codes_from_files_are_spelt_out(cli, capsys, tmp_path):
     with pytest.raises(SystemExit) as end:
         cli("import", path)
     assert f"time_ms={SPELT} is" in str(end.value)
-    (path := tmp_path / f"{CLEAR}.json").write_text('[{"op": "conv3d"}]')
+    (path := tmp_path / f"{CLEAR}.json").write_text('[{"op": "conv2d_backward"}]')
     with pytest.raises(SystemExit, match="holds no convolution"):
         cli("workload", path)
-    assert f"{SPELT}.json: skipped 1: conv3d" in capsys.readouterr().err
+    assert f"{SPELT}.json: skipped 1: conv2d_backward" in capsys.readouterr().err
     with pytest.raises(SystemExit) as end:
         cli("workload", tmp_path / CLEAR)
     assert f"{SPELT}: No such file" in str(end.value)
@@ -225,7 +225,7 @@ def test_escape_codes_in_warnings_are_spelt_out(cli, capsys, store, layer):
 
 
 @pytest.mark.parametrize("command", ["workload", "tune", "profile"])
-@pytest.mark.parametrize("text", ["[]", "op,m,n,k\n", '[{"op": "conv3d"}]'])
+@pytest.mark.parametrize("text", ["[]", "op,m,n,k\n", '[{"op": "conv2d_backward"}]'])
 def test_a_workload_with_nothing_in_it_fails(cli, tmp_path, command, text):
     (path := tmp_path / "layers").write_text(text)
     with pytest.raises(SystemExit, match="holds no convolution or matrix product"):

@@ -5,7 +5,7 @@ import pytest
 
 from kernelpick import api
 from kernelpick.kernels.errors import DataError
-from kernelpick.kernels.operations import Attention, Conv2d, Matmul
+from kernelpick.kernels.operations import Attention, Conv2d, Conv3d, Matmul
 from kernelpick.selector.workloads.aten import is_read, skip_reason
 from kernelpick.selector.workloads.files import read_workload
 from kernelpick.selector.workloads.recording import record
@@ -116,6 +116,7 @@ class Mixed(nn.Module):
 
 
 MIXED = {
+    Conv3d((2, 1, 4, 8, 8), (1, 1, 1, 1, 1)): 1,
     Conv2d((2, 4, 8, 8), (4, 4, 3, 3), padding=1): 2,
     Conv2d((2, 4, 1, 64), (6, 4, 1, 5), (1, 2), (0, 1)): 1,
     Matmul(12, 7, 31, trans_b=True, constant_b=True): 1,
@@ -129,7 +130,7 @@ def test_an_exported_program(tmp_path, decomposed):
     program = torch.export.export(Mixed(), (torch.ones(2, 4, 8, 8),), dynamic_shapes=dynamic)
     torch.export.save(program.run_decompositions() if decomposed else program, tmp_path / "m.pt2")
     workload = read_workload(tmp_path / "m.pt2")
-    assert (workload.counts, workload.skipped) == (MIXED, {"3-D convolution": 1})
+    assert (workload.counts, workload.skipped) == (MIXED, {})
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
@@ -138,7 +139,7 @@ def test_recording_sees_what_an_export_does(mode):
     with mode(), record() as workload:
         model(torch.ones(2, 4, 8, 8))
     model(torch.ones(2, 4, 8, 8))
-    assert (workload.counts, workload.skipped) == (MIXED, {"3-D convolution": 1})
+    assert (workload.counts, workload.skipped) == (MIXED, {})
 
 
 class Calling(nn.Module):

@@ -1,12 +1,11 @@
 """2-D convolution."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
-from ...dtypes import ITEMSIZE
 from ...problems import LAYOUTS, Values
-from ..operation import SIZE_SCHEMA, Operation, Schema, array_schema, shape_text
+from .. import convolution
+from ..operation import SIZE_SCHEMA, Operation, Schema, array_schema
 from ..projection import Projection
 from . import sampling
 from .cases import CONVOLUTIONS
@@ -50,6 +49,8 @@ class Conv2dOperation(Operation[Conv2d]):
     kind = staticmethod(sampling.kind)
     neighbour = staticmethod(sampling.neighbour)
     arbitrary = staticmethod(sampling.arbitrary)
+    largest_bytes = staticmethod(convolution.largest_bytes)
+    layer = staticmethod(convolution.layer)
 
     def reference(
         self, problem: Conv2d, arrays: Mapping[str, Values], activation: str | None = None
@@ -71,29 +72,11 @@ class Conv2dOperation(Operation[Conv2d]):
         return super().from_row(gathered(row))
 
     def words(self, problem: Conv2d) -> list[str]:
-        words = [shape_text(problem.input), "*", shape_text(problem.weight)]
-        for name, values, default in (
-            ("stride", problem.stride, 1),
-            ("pad", problem.padding[0] + problem.padding[1], 0),
-            ("dilation", problem.dilation, 1),
-            ("groups", (problem.groups,), 1),
-        ):
-            if set(values) != {default}:
-                words += [name, ",".join(map(str, values[:1] if len(set(values)) == 1 else values))]
+        words = convolution.geometry_words(problem)
         return words + ["max_pool"] * problem.max_pool + ["nhwc"] * (problem.layout == "nhwc")
 
     def declines_users_kernels(self, problem: Conv2d) -> str | None:
         return "it cannot pool" if problem.max_pool else None
-
-    def largest_bytes(self, problem: Conv2d) -> int:
-        """Some kernels make a padded copy of the input."""
-        n, c, *extents = problem.input
-        padded = (extent + sum(p) for extent, p in zip(extents, problem.padding, strict=True))
-        return max(problem.nbytes, n * c * math.prod(padded) * ITEMSIZE[problem.dtype])
-
-    def layer(self, problem: Conv2d) -> str:
-        geometry = (problem.stride, problem.padding, problem.dilation, problem.groups)
-        return repr((problem.input[1:], problem.weight, *geometry))
 
     def position(self, problem: Conv2d) -> tuple[float, float]:
         n, k, height, width = problem.unpooled

@@ -1,93 +1,27 @@
 #include "kernels/operations/conv2d/problem.h"
 
 #include "kernels/native/product_features.h"
-#include "kernels/native/reader.h"
+#include "kernels/operations/convolution.h"
 
 namespace kp {
-namespace {
-
-// The height or the width of a convolution.
-struct Axis {
-  Index size, taps, stride, dilation;
-  Pair padding = {};
-
-  Index span() const { return (taps - 1) * dilation + 1; }
-  Index padded() const { return padding[0] + size + padding[1]; }
-  Index outputs() const { return padded() < span() ? 0 : (padded() - span()) / stride + 1; }
-};
-
-// The padding that gives an output for each stride of the input. An odd pixel goes last.
-Pair same_padding(Reader& reader, const Axis& axis) {
-  const Index total = std::max<Index>(0, (axis.size - 1) / axis.stride * axis.stride + axis.span() - axis.size);
-  const Pair sides = {total / 2, total - total / 2};
-  for (const Index side : sides)
-    if (side > kMaxSize) reader.reject("padding", tuple_text(sides), size_rule("(h, w)", std::to_string(side), 0));
-  return sides;
-}
-
-void read_padding(Reader& reader, Reader::Value padding, Axis& rows, Axis& columns) {
-  if (reader.lower_case(padding)) {
-    if (reader.one_of("padding", padding, {"same", "valid"}) == std::string_view("same"))
-      rows.padding = same_padding(reader, rows), columns.padding = same_padding(reader, columns);
-  } else if (const std::optional<Index> length = reader.length(padding); !length) {
-    rows.padding = columns.padding = reader.pair("padding", padding, 0);
-  } else if (length == 2) {
-    rows.padding = reader.pair("padding", reader.item(padding, 0), 0, "(top, bottom)");
-    columns.padding = reader.pair("padding", reader.item(padding, 1), 0, "(left, right)");
-  } else {
-    reader.reject("padding", reader.shown(padding), "padding must be an int, (h, w), ((top, bottom), (left, right)), same or valid");
-  }
-}
-
-void check_channels(Reader& reader, const Shape& input, const Shape& weight, Index groups) {
-  using std::to_string;
-  const Index channels = input[1];
-  for (const auto& [count, side] : {std::pair{channels, " input"}, {weight[0], " output"}})
-    if (count % groups) reader.reject("groups", to_string(groups), "groups must divide " + to_string(count) + side + " channels");
-  if (weight[1] * groups != channels)
-    reader.reject("weight", tuple_text(weight),
-                  "its second size must be C/groups = " + to_string(channels) + "/" + to_string(groups) + " = " + to_string(channels / groups));
-}
-
-// Returns the shape of the result before any pooling.
-Shape check_extent(Reader& reader, const Shape& input, const Shape& weight, const Axis& rows, const Axis& columns, bool max_pool) {
-  const auto area = [](Index height, Index width) { return std::to_string(height) + "x" + std::to_string(width); };
-  const Index height = rows.outputs(), width = columns.outputs();
-  if (height < 1 || width < 1)
-    reader.reject("weight", tuple_text(weight),
-                  "the dilated filter (" + area(rows.span(), columns.span()) + ") must fit in the padded input (" +
-                      area(rows.padded(), columns.padded()) + ")");
-  if (max_pool && std::min(height, width) < 2) reader.reject("max_pool", "True", "pooling needs 2x2 outputs, not " + area(height, width));
-  for (const auto& [field, shape] : {std::pair{"input", input}, {"weight", weight}})
-    if (const std::string rule = elements_rule(shape.data(), shape.size()); !rule.empty()) reader.reject(field, tuple_text(shape), rule);
-  const Shape unpooled = {input[0], weight[0], height, width};
-  if (const std::string rule = elements_rule(unpooled.data(), unpooled.size()); !rule.empty())
-    reader.reject("padding", "(" + tuple_text(rows.padding) + ", " + tuple_text(columns.padding) + ")", rule);
-  return unpooled;
-}
-
-}  // namespace
 
 CheckedFields check_conv2d(Reader& reader, const std::vector<Reader::Value>& given) {
-  enum { kInput, kWeight, kStride, kPadding, kDilation, kGroups, kDtype, kLayout, kMaxPool };
-  const Shape input = reader.sizes("input", given.at(kInput), "(N, C, H, W)", Shape{0, 1, 1, 1});
-  const Shape weight = reader.sizes("weight", given.at(kWeight), "(K, C/groups, R, S)", Shape{1, 1, 1, 1});
-  const Pair stride = reader.pair("stride", given.at(kStride), 1);
-  const Pair dilation = reader.pair("dilation", given.at(kDilation), 1);
-  Axis rows{input[2], weight[2], stride[0], dilation[0]}, columns{input[3], weight[3], stride[1], dilation[1]};
-  read_padding(reader, given.at(kPadding), rows, columns);
-  const Index groups = reader.size("groups", given.at(kGroups), 1);
+  enum { kDtype = 6, kLayout, kMaxPool };
+  static constexpr ConvolutionNames<2> kNames = {
+      "(N, C, H, W)", "(K, C/groups, R, S)", "(h, w)", "((top, bottom), (left, right))", {"(top, bottom)", "(left, right)"}};
+  const ConvolutionFields<2> fields(reader, given, kNames);
   const char* dtype = reader.dtype("dtype", given.at(kDtype));
   const char* layout = reader.one_of("layout", given.at(kLayout), {"nchw", "nhwc"});
   const bool max_pool = reader.flag("max_pool", given.at(kMaxPool));
-  check_channels(reader, input, weight, groups);
-  const Shape unpooled = check_extent(reader, input, weight, rows, columns, max_pool);
-  return {{"input", CheckedField::kShape, input},
-          {"weight", CheckedField::kShape, weight},
-          {"stride", CheckedField::kShape, stride},
-          {"padding", CheckedField::kPairs, {rows.padding[0], rows.padding[1], columns.padding[0], columns.padding[1]}},
-          {"dilation", CheckedField::kShape, dilation},
-          {"groups", CheckedField::kSize, {groups}},
+  const Shape unpooled = fields.checked_output();
+  if (const Index height = unpooled[2], width = unpooled[3]; max_pool && std::min(height, width) < 2)
+    reader.reject("max_pool", "True", "pooling needs 2x2 outputs, not " + std::to_string(height) + "x" + std::to_string(width));
+  return {{"input", CheckedField::kShape, fields.input},
+          {"weight", CheckedField::kShape, fields.weight},
+          {"stride", CheckedField::kShape, fields.stride},
+          {"padding", CheckedField::kPairs, fields.padding},
+          {"dilation", CheckedField::kShape, fields.dilation},
+          {"groups", CheckedField::kSize, {fields.groups}},
           {"dtype", CheckedField::kText, {}, dtype},
           {"layout", CheckedField::kText, {}, layout},
           {"max_pool", CheckedField::kFlag, {max_pool}},
@@ -106,8 +40,8 @@ Conv2d::Conv2d(const Fields& fields) {
   groups = fields.size("groups");
   channels_last = fields.text("layout") == "nhwc";
   max_pool = fields.size("max_pool");
-  out_h = Axis{h, r, stride_h, dilation_h, {pad_top, pad_bottom}}.outputs();
-  out_w = Axis{w, s, stride_w, dilation_w, {pad_left, pad_right}}.outputs();
+  out_h = (pad_top + h + pad_bottom - (r - 1) * dilation_h - 1) / stride_h + 1;
+  out_w = (pad_left + w + pad_right - (s - 1) * dilation_w - 1) / stride_w + 1;
   flops = 2.0 * n * k * pixels() * depth();
   bytes = double(n * (input_size() + output_size()) + k * depth()) * traits(dtype).bytes;
 }

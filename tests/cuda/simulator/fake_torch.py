@@ -76,7 +76,8 @@ def _cudnn_convolution(x, weight, padding, stride, dilation, groups, *modes, out
     x, weight = (tensor.double() for tensor in (x, weight))
     if modes[-1]:
         x, weight = (real.from_numpy(to_tf32(t.float().numpy())).double() for t in (x, weight))
-    return out.copy_(real.conv2d(x, weight, None, stride, padding, dilation, groups))
+    convolve = real.conv2d if x.ndim == 4 else real.conv3d
+    return out.copy_(convolve(x, weight, None, stride, padding, dilation, groups))
 
 
 _library = real.library.Library("aten", "IMPL")
