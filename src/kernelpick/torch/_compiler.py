@@ -86,6 +86,7 @@ def compile_graph(
     _autocast.drop_unfused_casts(casts)
     if not any("operation" in node.meta for node in graph.nodes):
         return forward
+    _make_masks_additive(graph)
     moved = _keep_layouts(graph, transparent)
     if transparent:
         form_stretches(graph, moved)
@@ -143,6 +144,25 @@ def _drop_dropout(graph: Graph) -> None:
         if _calls.name(node).startswith("dropout") and node.args:
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
+
+
+def _make_masks_additive(graph: Graph) -> None:
+    """Converts each boolean mask of float32 attention once, for all the layers that it serves."""
+    added: dict[Node, Node] = {}
+    for node in list(graph.nodes):
+        spec = node.meta.get("operation")
+        if _calls.mutates(node) or _calls.is_opaque(node):
+            added.clear()
+        elif spec and spec.kind is Attention and node.args[3:]:
+            mask, value = node.args[3], _calls.example(node.args[3])
+            types = {_calls.example(node).dtype, torch.get_default_dtype()}
+            if value.dtype != torch.bool or types != {torch.float32}:
+                continue
+            if mask not in added:
+                with graph.inserting_before(node), value.fake_mode:
+                    added[mask] = graph.call_function(torch.where, (mask, 0.0, -torch.inf))
+                    added[mask].meta["example_value"] = torch.where(value, 0.0, -torch.inf)
+            node.replace_input_with(mask, added[mask])
 
 
 def _varies(value: object) -> bool:
