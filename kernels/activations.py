@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -18,5 +19,22 @@ _FUNCTIONS: dict[str | None, Callable[[Values], Values]] = {
 }
 
 
+class GraphActivation(str):
+    """One that only a graph's float32 layers on the CPU fuse: `gelu_tanh`, `sigmoid`, or
+    `leaky_relu` and its slope, as in `leaky_relu 0.1`."""
+
+
 def activate(values: Values, activation: str | None) -> Values:
     return _FUNCTIONS[activation](values)
+
+
+def activate_tensor(tensor: Any, activation: str) -> Any:
+    """With PyTorch's own function, which may overwrite the tensor."""
+    from torch.nn import functional
+
+    name, *slope = activation.split()
+    if name.startswith("gelu"):
+        return functional.gelu(tensor, approximate="none" if name == "gelu" else "tanh")
+    if name == "sigmoid":
+        return tensor.sigmoid_()
+    return getattr(functional, name)(tensor, *map(float, slope), inplace=True)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from . import registry
+from .activations import GraphActivation
 from .backend import Backend
 from .devices import Device
 from .dtypes import STORAGE
@@ -128,7 +129,8 @@ class Plan:
             if "bias" not in slots:
                 rule = "an activation follows a bias, and the problem has none"
                 Fields(action).reject("activation", activation, rule)
-            activation = Fields(action).one_of("activation", activation, ACTIVATIONS)
+            if not isinstance(activation, GraphActivation):
+                activation = Fields(action).one_of("activation", activation, ACTIVATIONS)
         return Constants(held.get("weight"), held.get("bias"), activation, shared)
 
     def _prepare(self, kernel: Kernel[Any], device: Device, constants: Constants) -> Runner:

@@ -96,8 +96,7 @@ void bind_cpu(nb::module_& module) {
   for (const Catalog& catalog : catalogs()) runnable.append(catalog.isa);
   for (std::size_t bit = 0; bit < std::size(kCapabilityNames); ++bit)
     if (host_capabilities() >> bit & 1) capabilities.append(kCapabilityNames[bit]);
-  for (const char* name : kActivationNames)
-    if (*name) activations.append(name);
+  for (int kind = Activation::relu; kind <= Activation::hardswish; ++kind) activations.append(kActivationNames[kind]);
   module.attr("INSTRUCTION_SETS") = nb::tuple(known);
   module.attr("HOST_INSTRUCTION_SETS") = nb::tuple(runnable);
   module.attr("HOST_CAPABILITIES") = nb::tuple(capabilities);

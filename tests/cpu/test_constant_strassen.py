@@ -1,4 +1,4 @@
-"""Strassen's sums mix rows, columns and terms, so data of unlike sizes must not drown each other."""
+"""Strassen's sums mix rows, columns and terms, and large data must not drown small data."""
 
 import numpy as np
 import pytest

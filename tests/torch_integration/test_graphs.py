@@ -80,6 +80,14 @@ def masked_attention(m, x):
     return m.attention(queries, keys, keys, keys[..., 0], False, mask)[0]
 
 
+def frozen_norm(m, x):
+    """As DETR spells it."""
+    n, shape = m.norm, (1, -1, 1, 1)
+    scale = n.weight.reshape(shape) * (n.running_var.reshape(shape) + 1e-5).rsqrt()
+    y = m.a(x) * scale + (n.bias.reshape(shape) - n.running_mean.reshape(shape) * scale)
+    return (y + x).relu()
+
+
 # Each with what its steps must be: the operation, and what is fused into it.
 CASES = {
     "residual": (residual, ["Convolution norm residual relu"]),
@@ -87,13 +95,39 @@ CASES = {
         lambda m, x: torch.add(m.a(x), m.plain_norm(m.b(x))).relu(),
         ["Convolution norm", "Convolution residual relu"],
     ),
+    "frozen norm": (frozen_norm, ["Convolution affine residual relu"]),
+    "scales and shifts": (
+        lambda m, x: (2 * m.norm(m.b(x)) - m.norm.bias[:, None, None]).div_(3).relu(),
+        ["Convolution norm affine relu"],
+    ),
+    "a scaled linear layer": (
+        lambda m, x: (
+            m.linear(tokens(x)) * m.norm.weight,
+            m.b(x[..., :1]) * m.norm.weight,
+            1 - m.a(x),
+        ),
+        ["Linear affine", "Convolution", "Convolution"],
+    ),
+    "zero padding": (
+        lambda m, x: m.line(F.pad(m.a(F.pad(x, (0, 1, 3, 0))).flatten(2), (1, 0))),
+        ["Convolution margins", "Convolution"],
+    ),
+    "other padding": (lambda m, x: m.a(F.pad(x, (1, 1), value=2.0)), ["Convolution"]),
+    "shared input": (
+        lambda m, x: [m.linear(t := tokens(x)).view(-1), m.attention.out_proj(t).view(-1)],
+        ["Linear"],
+    ),
     "pool": (lambda m, x: F.max_pool2d(F.relu6(m.a(x)), 2), ["Convolution relu6 max_pool"]),
     "activations": (
         lambda m, x: F.hardtanh(m.a(F.gelu(m.b(F.hardswish(m.a(F.silu(m.b(x))))))), 0.0, 6.0),
         [f"Convolution {name}" for name in ("silu", "hardswish", "gelu", "relu6")],
     ),
+    "activations of a graph": (
+        lambda m, x: m.a(F.leaky_relu(m.b(F.gelu(m.b(x), approximate="tanh")), 0.2)).sigmoid(),
+        [f"Convolution {name}" for name in ("gelu_tanh", "leaky_relu 0.2", "sigmoid")],
+    ),
     "other activations": (
-        lambda m, x: F.hardtanh(m.a(F.gelu(m.b(x), approximate="tanh"))),
+        lambda m, x: F.hardtanh(m.a(F.leaky_relu(m.b(x), 3.0))),
         ["Convolution"] * 2,
     ),
     "dropout": (lambda m, x: F.dropout(m.a(x), 0.5, False).relu(), ["Convolution relu"]),
@@ -117,7 +151,7 @@ CASES = {
     ),
     "computed weight": (lambda m, x: m.normed(x), ["Convolution"]),
     "spectral norm": (lambda m, x: m.spectral(x), ["Convolution"]),
-    "group norm": (lambda m, x: F.group_norm(m.a(x) + 50, 2), ["Convolution"]),
+    "group norm": (lambda m, x: F.group_norm(m.a(x) + 50, 2), ["Convolution affine"]),
     "noise": (lambda m, x: (y := m.a(x)) + torch.randn_like(y), ["Convolution"]),
     "weight from the input": (lambda m, x: F.conv2d(m.a(x), x[:, :, :2, :2]), ["Convolution"]),
     "unbatched": (lambda m, x: m.a(x[0]), []),
@@ -164,6 +198,7 @@ CASES = {
 def described(step):
     layer = step.operation
     words = [type(layer).__name__, getattr(layer, "norm", None) and "norm"]
+    words += [key for key in ("margins", "affine") if getattr(layer, key, None)]
     words.append(isinstance(layer, _layers.Convolution) and step._shapes[1:] and "residual")
     words += [getattr(layer, "activation", None), getattr(layer, "max_pool", None) and "max_pool"]
     return " ".join(filter(None, words))

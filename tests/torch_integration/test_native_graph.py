@@ -129,7 +129,7 @@ INTERRUPTIONS = [
 def test_each_call_is_native_in_both_layouts(first, check, stretches):
     calls = CALLS[first : first + 8]
     model = Net(lambda m, x: [call(m, y) for y in (x, m.conv(x)) for call in calls])
-    fast = optimize(model, torch.randn(2, 8, 5, 6))
+    fast = optimize(model, torch.randn(2, 8, 5, 6), exact=True)  # Winograd's error would show.
     for shape in ((2, 8, 5, 6), (1, 8, 2, 3), (3, 8, 37, 70)):
         stretches.clear()
         check(fast, model, torch.randn(shape), tolerance=1e-5)

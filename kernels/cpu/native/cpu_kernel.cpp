@@ -1,10 +1,15 @@
 #include "kernels/cpu/native/cpu_kernel.h"
 
+#include <charconv>
+
 namespace kp {
 
 Activation activation_named(std::string_view name) {
+  const std::size_t space = name.find(' ');
+  float slope = 0;
+  if (space != name.npos) std::from_chars(name.data() + space + 1, name.data() + name.size(), slope);
   for (const char* const& each : kActivationNames)
-    if (name == each) return Activation(&each - kActivationNames);
+    if (name.substr(0, space) == each) return {Activation::Kind(&each - kActivationNames), slope};
   throw std::invalid_argument("no activation is named " + std::string(name));
 }
 

@@ -5,10 +5,19 @@
 
 namespace kp {
 
-enum class Activation { none, relu, relu6, silu, gelu, hardswish };
-inline constexpr const char* kActivationNames[] = {"", "relu", "relu6", "silu", "gelu", "hardswish"};
+struct Activation {
+  // Those after hardswish are for the layers of a graph, and are no part of the public interface.
+  enum Kind { none, relu, relu6, silu, gelu, hardswish, gelu_tanh, sigmoid, leaky_relu };
 
-// Throws std::invalid_argument if no activation has that name.
+  Kind kind;
+  float slope;  // Of leaky_relu.
+
+  constexpr Activation(Kind kind = none, float slope = 0) : kind(kind), slope(slope) {}
+  constexpr operator Kind() const { return kind; }
+};
+inline constexpr const char* kActivationNames[] = {"", "relu", "relu6", "silu", "gelu", "hardswish", "gelu_tanh", "sigmoid", "leaky_relu"};
+
+// A slope follows the name, as in "leaky_relu 0.1". Throws std::invalid_argument if there is no such activation.
 Activation activation_named(std::string_view name);
 
 // What a product multiplies: the type that its dtype is summed in, or pairs of 16-bit numbers.

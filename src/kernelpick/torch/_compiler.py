@@ -24,6 +24,7 @@ from ._moves import Join, MaxPool
 from ._opening import open_calls
 from ._partition import form_stretches
 from ._program import FusedOpCache, Program
+from ._rewrites import make_masks_additive, merge_linear_layers, put_heads_side_by_side
 from ._steps import CallSite
 
 _SHARED = FusedOpCache()
@@ -86,7 +87,10 @@ def compile_graph(
     _autocast.drop_unfused_casts(casts)
     if not any("operation" in node.meta for node in graph.nodes):
         return forward
-    _make_masks_additive(graph)
+    make_masks_additive(graph)
+    if transparent:
+        merge_linear_layers(graph)
+        put_heads_side_by_side(graph)
     moved = _keep_layouts(graph, transparent)
     if transparent:
         form_stretches(graph, moved)
@@ -146,25 +150,6 @@ def _drop_dropout(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-def _make_masks_additive(graph: Graph) -> None:
-    """Converts each boolean mask of float32 attention once, for all the layers that it serves."""
-    added: dict[Node, Node] = {}
-    for node in list(graph.nodes):
-        spec = node.meta.get("operation")
-        if _calls.mutates(node) or _calls.is_opaque(node):
-            added.clear()
-        elif spec and spec.kind is Attention and node.args[3:]:
-            mask, value = node.args[3], _calls.example(node.args[3])
-            types = {_calls.example(node).dtype, torch.get_default_dtype()}
-            if value.dtype != torch.bool or types != {torch.float32}:
-                continue
-            if mask not in added:
-                with graph.inserting_before(node), value.fake_mode:
-                    added[mask] = graph.call_function(torch.where, (mask, 0.0, -torch.inf))
-                    added[mask].meta["example_value"] = torch.where(value, 0.0, -torch.inf)
-            node.replace_input_with(mask, added[mask])
-
-
 def _varies(value: object) -> bool:
     return isinstance(value, Tensor) and any(isinstance(s, torch.SymInt) for s in value.shape)
 
@@ -178,7 +163,7 @@ def _keep_layouts(graph: Graph, transparent: bool) -> set[Node]:
     moved: set[Node] = set()
     for node in list(graph.nodes):
         spec = node.meta.get("operation")
-        if spec and spec.kind in (Convolution, Upsampling, Join, MaxPool):
+        if "moved" in node.meta or (spec and spec.kind in (Convolution, Upsampling, Join, MaxPool)):
             moved.add(node)
         elif not spec and transparent and _is_layout_bound(node):
             for operand in moved.intersection(node.all_input_nodes):

@@ -1,5 +1,6 @@
 """Finds the runs of calls in a graph that one operation can replace."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,9 @@ import torch
 from torch.fx import Graph, Node
 from torch.nn import functional
 
+from ..kernels.activations import GraphActivation
 from ..kernels.constraints import Constraints
+from ..kernels.kernel import ACTIVATIONS
 from . import _autocast
 from ._attention import Attention
 from ._calls import (
@@ -27,7 +30,9 @@ from ._moves import Join, MaxPool
 from ._operations import FusedOp
 from ._weights import Weight, evaluated, find_weights, weights_in
 
-_ACTIVATIONS = ("relu", "relu6", "silu", "gelu", "hardswish")
+_GRAPH_ACTIVATIONS = ("gelu_tanh", "sigmoid", "leaky_relu")
+_AFFINE = {"mul": "mul", "truediv": "div", "div": "div", "add": "add", "sub": "sub"}
+_AFFINE |= {"imul": "mul", "itruediv": "div", "iadd": "add", "isub": "sub"}
 _CONV_ARGUMENTS = "input weight bias stride padding dilation groups"
 _TRANSPOSED_ARGUMENTS = "input weight bias stride padding output_padding groups dilation"
 _POOL_ARGUMENTS = "input kernel_size stride padding dilation ceil_mode return_indices"
@@ -51,6 +56,8 @@ class FusedOpSpec:
         plain = [item for item in self.settings.items() if not weights_in(item)]
         norm = self.settings.get("norm", ())
         shape = [None if isinstance(part, Weight) else repr(part) for part in norm]
+        for function, value in self.settings.get("affine", ()):
+            shape += function, None if isinstance(value, Weight) else repr(value)
         return self.kind, *plain, *shape, *(weight.identity(inputs) for weight in weights)
 
     def build(self, inputs: Sequence[Any]) -> FusedOp:
@@ -89,18 +96,18 @@ class _Fuser:
             spec = match(node) if match and is_dense(node) and not mutates(node) else None
             # Attention checks its own operands, since its mask may be boolean.
             if spec and (spec.kind is Attention or all(is_dense(o, node) for o in spec.operands)):
-                self._replace(self._extended(spec, node), spec)
+                self._replace(node, self._extended(spec, node), spec)
         for node in reversed(self._weights):
             if not node.users and node.op != "placeholder":
                 self._graph.erase_node(node)
 
-    def _replace(self, chain: list[Node], spec: FusedOpSpec) -> None:
+    def _replace(self, layer: Node, chain: list[Node], spec: FusedOpSpec) -> None:
         """The new node stands where the last one did, since a residual may come just before it."""
         last = chain[-1]
-        modules = list(chain[0].meta.get("nn_module_stack", {}).values())
+        modules = list(layer.meta.get("nn_module_stack", {}).values())
         spec.title = modules[-1][0] if modules else ""
         if "weight" not in spec.settings:
-            spec.title += "." + name(chain[0]).replace("scaled_dot_product_", "")
+            spec.title += "." + name(layer).replace("scaled_dot_product_", "")
         if spec.kind not in (MaxPool, Join):
             spec.settings["constraints"] = self._constraints
         with self._graph.inserting_before(last):
@@ -232,11 +239,52 @@ class _Fuser:
         chain = [first]
         if spec.kind in (Attention, MaxPool, Join):
             return chain
-        for absorb in (self._norm, self._residual, self._activation, self._pooling):
-            user = _sole_user(chain[-1])
-            if user and is_dense(user, first) and absorb(spec, chain[-1], user):
+        for absorb in (self._norm, self._affine, self._residual, self._activation, self._pooling):
+            while (user := _sole_user(chain[-1])) and is_dense(user, first):
+                if not absorb(spec, chain[-1], user):
+                    break
                 chain.append(user)
-        return chain
+                if absorb != self._affine:
+                    break
+        return [*self._margins(spec, first), *chain]
+
+    def _margins(self, spec: FusedOpSpec, layer: Node) -> list[Node]:
+        """Takes into a convolution the `pad` with zeros that comes before it."""
+        pad = spec.operands[0]
+        if spec.kind is not Convolution or name(pad) != "pad" or _sole_user(pad) is not layer:
+            return []
+        call = arguments(pad, "input pad mode value", mode="constant")
+        padding = spec.settings["padding"]
+        if call["mode"] != "constant" or call["value"] or isinstance(padding, str):
+            return []
+        margins = tuple(call["pad"]) if isinstance(call["pad"], tuple | list) else (None,)
+        if len(margins) > 2 * len(padding) or not all(type(m) is int and m >= 0 for m in margins):
+            return []
+        spec.operands[0], spec.settings["margins"] = call["input"], margins
+        return [pad]
+
+    def _affine(self, spec: FusedOpSpec, value: Node, user: Node) -> bool:
+        """A scale or a shift by a number, or by a weight with one value for each output channel."""
+        function, result = _AFFINE.get(name(user).removesuffix("_")), example(value)
+        if not function or len(user.args) != 2 or user.kwargs or "weight" not in spec.settings:
+            return False
+        if result.dtype.itemsize < 4:
+            return False  # A small scale would take a half type's weights out of range.
+        other = user.args[1]
+        if other is value and function in ("mul", "add") and not mutates(user):
+            other = user.args[0]
+        elif user.args[0] is not value:
+            return False
+        if isinstance(other, Node):
+            if other not in self._weights or not is_dense(other, value):
+                return False
+            if not _is_by_channel(example(other), result, -1 if spec.kind is Linear else 1):
+                return False
+            other = self._weights[other]
+        elif not (isinstance(other, int | float) and math.isfinite(other) and other):
+            return False
+        spec.settings["affine"] = (*spec.settings.get("affine", ()), (function, other))
+        return True
 
     def _norm(self, spec: FusedOpSpec, value: Node, user: Node) -> bool:
         if name(user) != "batch_norm" or spec.kind is Product:
@@ -279,7 +327,17 @@ class _Fuser:
             call = arguments(user, "input min_val max_val")
             bounds = call.get("min", call["min_val"]), call.get("max", call["max_val"])
             called = {(0, 6): "relu6", (0, None): "relu" * (called != "hardtanh")}.get(bounds, "")
-        if called not in _ACTIVATIONS or user.kwargs.get("approximate", "none") != "none":
+        if called == "gelu" and user.kwargs.get("approximate", "none") != "none":
+            called = "gelu_tanh"
+        elif called == "leaky_relu":
+            slope = arguments(user, "input negative_slope", negative_slope=0.01)["negative_slope"]
+            usual = isinstance(slope, int | float) and 1e-6 < abs(slope) <= 1
+            called = f"leaky_relu {float(slope)}" if usual else ""
+        if called.partition(" ")[0] in _GRAPH_ACTIVATIONS:
+            if not example(value).is_cpu or example(value).dtype != torch.float32:
+                return False
+            called = GraphActivation(called)
+        elif called not in ACTIVATIONS:
             return False
         spec.settings["activation"] = called
         return True
@@ -300,6 +358,14 @@ def _blocks(images: Any, upsampled: Any) -> Any:
     r, s = (after // before for after, before in zip(hints(larger), hints([h, w]), strict=True))
     with images.fake_mode:
         return images.new_empty(n, k, h, r, w, s)
+
+
+def _is_by_channel(values: Any, result: Any, axis: int) -> bool:
+    """Whether it broadcasts to the result, and varies along that axis at most."""
+    sizes = [1] * (result.ndim - values.ndim) + list(values.shape)
+    if len(sizes) > result.ndim or not all(type(size) is int for size in sizes):
+        return False
+    return sizes.pop(axis) in (1, *hints([result.shape[axis]])) and set(sizes) <= {1}
 
 
 def _sole_user(node: Node) -> Node | None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..kernels import registry
+from ..kernels.activations import activate_tensor
 from ..kernels.constraints import DEFAULT, Constraints
 from ..kernels.cpu.arrays import from_torch
 from ..kernels.errors import OperandError, ProblemError
@@ -42,13 +43,15 @@ class Norm(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class Layer(FusedOp):
-    """activation(norm(product + bias) + residual), then pooled."""
+    """activation(affine(norm(product + bias)) + residual), then pooled."""
 
     eager: ClassVar[_choosing.Eager] = _choosing.PRODUCTS
 
     weight: Any = None
     bias: Tensor | None = None
     norm: Norm | None = None
+    affine: tuple[tuple[str, Tensor | float], ...] = ()
+    """Functions of `torch`, in order, each with a number or one value for each output channel."""
     activation: str | None = None
     constraints: Constraints = DEFAULT
 
@@ -72,15 +75,26 @@ class Layer(FusedOp):
         """The operands as a kernel's runner takes them."""
 
     def _folded(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The norm folded into the bias and a weight whose first axis is the outputs'."""
-        if self.norm is None:
+        """All that scales and shifts, folded into the bias and a weight whose first axis is the
+        outputs'."""
+        steps = list(self.affine)
+        if self.norm is not None:
+            mean, variance, scale, shift, eps = self.norm
+            normed = ("sub", mean), ("div", (variance.double() + eps).sqrt())
+            steps[:0] = *normed, ("mul", 1 if scale is None else scale)
+            steps[3:3] = [] if shift is None else [("add", shift)]
+        if not steps:
             return weight, self.bias
-        mean, variance, scale, shift, eps = self.norm
-        gain = (variance.double() + eps).rsqrt() * (1 if scale is None else scale)
-        bias = ((0 if self.bias is None else self.bias.double()) - mean.double()) * gain
-        wide = torch.promote_types(weight.dtype, torch.float32)
-        scaled = weight * gain.to(wide).view(-1, *[1] * (weight.ndim - 1))
-        return scaled.to(weight.dtype), (bias if shift is None else bias + shift).to(weight.dtype)
+        gain = weight.new_ones(len(weight), dtype=torch.float64)
+        bias = torch.zeros_like(gain) if self.bias is None else self.bias.double()
+        for name, value in steps:
+            apply = getattr(torch, name)
+            each = value.flatten() if isinstance(value, Tensor) else value
+            gain, bias = apply(gain, each) if name in ("mul", "div") else gain, apply(bias, each)
+        if any(name in ("mul", "div") for name, _ in steps):
+            wide = gain.to(torch.promote_types(weight.dtype, torch.float32))
+            weight = (weight * wide.view(-1, *[1] * (weight.ndim - 1))).to(weight.dtype)
+        return weight, bias.to(weight.dtype)
 
     def _constants(self) -> tuple[Any, Tensor | None]:
         """The weight and bias that plans are made of."""
@@ -89,11 +103,11 @@ class Layer(FusedOp):
     def _finish(self, y: Tensor, residual: Tensor | None = None) -> Tensor:
         if self.norm is not None:
             y = functional.batch_norm(y, *self.norm[:4], eps=self.norm.eps)
+        for name, value in self.affine:
+            y = getattr(torch, name)(y, value)
         if residual is not None:
             y = y.add_(residual) if y.shape == residual.shape else y + residual
-        if self.activation == "gelu":
-            return functional.gelu(y)
-        return getattr(functional, self.activation)(y, inplace=True) if self.activation else y
+        return activate_tensor(y, self.activation) if self.activation else y
 
     def reference(self, *operands: Tensor) -> Tensor:
         return self._finish(self._multiply(*operands))
@@ -176,11 +190,14 @@ class Convolution(Layer):
     dilation: Shape
     groups: int
     max_pool: bool = False
+    margins: Shape = ()
+    """Zeros around x beyond the padding, as `pad` takes them: from the last axis."""
 
     def _multiply(self, *operands: Tensor) -> Tensor:
         convolve = functional.conv2d if self.weight.ndim == 4 else functional.conv1d
         geometry = self.stride, self.padding, self.dilation, self.groups
-        return convolve(operands[0], self.weight, self.bias, *geometry)
+        x = functional.pad(operands[0], self.margins) if self.margins else operands[0]
+        return convolve(x, self.weight, self.bias, *geometry)
 
     def reference(self, *operands: Tensor) -> Tensor:
         y = self._finish(self._multiply(*operands), *operands[1:])
@@ -198,7 +215,11 @@ class Convolution(Layer):
             shapes = tuple((*shape[:2], 1, shape[2]) for shape in shapes)  # type: ignore[assignment]
             stride, dilation = (1, *stride), (1, *dilation)
             padding = padding if isinstance(padding, str) else (0, *padding)
-        geometry = stride, padding, dilation, self.groups
+        sides: Any = padding
+        if self.margins:
+            (left, right, top, bottom), (down, across) = (*self.margins, 0, 0)[:4], sides
+            sides = (down + top, down + bottom), (across + left, across + right)
+        geometry = stride, sides, dilation, self.groups
         problem = _conv2d(*shapes, *geometry, x.dtype, "nhwc", max_pool=self.max_pool)
         broadcasts = residual and residual[0].shape != self._result(problem, x)[0]
         return None if broadcasts else problem

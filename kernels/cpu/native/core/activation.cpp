@@ -9,20 +9,28 @@ namespace {
 
 using namespace curves;
 
-template <V (*Function)(V)>
-void apply(float* values, Index rows, Index columns, Index step) {
+template <class Function>
+KP_INLINE void apply(float* values, Index rows, Index columns, Index step, const Function& function) {
   for (; rows; --rows, values += step)
     each_vector<float>(columns, [&](Index i, auto part) KP_LAMBDA {
-      part.store(values + i, Function(part.load(values + i)));
+      part.store(values + i, function(part.load(values + i)));
     });
 }
 
 }  // namespace
 
 void activate(Activation activation, float* values, Index rows, Index columns, Index step) {
-  if (activation == Activation::silu) apply<silu>(values, rows, columns, step);
-  else if (activation == Activation::gelu) apply<gelu>(values, rows, columns, step);
-  else apply<hardswish>(values, rows, columns, step);
+#define KP_CASE(name, formula) \
+  case Activation::name: return apply(values, rows, columns, step, [=](V x) KP_LAMBDA { return formula; })
+  switch (activation) {
+    KP_CASE(silu, silu(x));
+    KP_CASE(gelu, gelu(x));
+    KP_CASE(hardswish, hardswish(x));
+    KP_CASE(gelu_tanh, gelu_tanh(x));
+    KP_CASE(sigmoid, sigmoid(x));
+    KP_CASE(leaky_relu, x > 0.f ? x : x * activation.slope);
+    default: return;
+  }
 }
 
 void activate(Activation activation, double* values, Index rows, Index columns, Index step) {
@@ -37,6 +45,9 @@ double activated(Activation activation, double x) {
     case Activation::silu: return x / (1 + std::exp(-x));
     case Activation::gelu: return x * std::erfc(-x * M_SQRT1_2) / 2;
     case Activation::hardswish: return x * std::clamp(x + 3, 0.0, 6.0) / 6;
+    case Activation::gelu_tanh: return x / (1 + std::exp(-2 * M_2_SQRTPI * M_SQRT1_2 * (x + 0.044715 * x * x * x)));
+    case Activation::sigmoid: return 1 / (1 + std::exp(-x));
+    case Activation::leaky_relu: return x > 0 ? x : x * activation.slope;
     default: return x;
   }
 }

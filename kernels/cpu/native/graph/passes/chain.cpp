@@ -20,16 +20,25 @@ struct Source {
   Index mask;
 };
 
-template <class Function>
-KP_INLINE void apply(float* to, Source a, Source b, Index count, const Function& function) {
+// Where the next tile is likely to be read and written. A slow function fetches it meanwhile.
+struct NextTile {
+  const float *input, *result;
+};
+
+constexpr bool is_slow(Op op) { return op >= Op::sqrt && graph::is_function(op); }
+
+template <bool kFetches, class Function>
+KP_INLINE void apply(float* to, Source a, Source b, Index count, NextTile next, const Function& function) {
   each_vector<float>(count, [&](Index i, auto part) KP_LAMBDA {
+    if constexpr (kFetches) prefetch_to_l1(next.input + i), prefetch_to_l1(next.result + i);
     part.store(to + i, function(part.load(a.data + (i & a.mask)), part.load(b.data + (i & b.mask))));
   });
 }
 
-void compute(Op op, float* to, Source first, Source second, Index count) {
+void compute(Op op, float* to, Source first, Source second, Index count, NextTile next) {
 #define KP_CASE(name, formula) \
-  case Op::name: return apply(to, first, second, count, [](V a, [[maybe_unused]] V b) KP_LAMBDA { return formula; })
+  case Op::name:               \
+    return apply<is_slow(Op::name)>(to, first, second, count, next, [](V a, [[maybe_unused]] V b) KP_LAMBDA { return formula; })
   switch (op) {
     KP_CASE(add, a + b);
     KP_CASE(subtract, a - b);
@@ -76,7 +85,7 @@ class ChainRunner final : public Runner {
     choose_tiles();
     assign_registers();
     double cost = 6;
-    for (const Chain::Term& term : terms_) cost += term.op >= Op::sqrt && graph::is_function(term.op) ? 24 : 2;
+    for (const Chain::Term& term : terms_) cost += is_slow(term.op) ? 24 : 2;
     threads_ = threads_for(cost * graph::elements(chain.result.shape), threads);
   }
 
@@ -185,6 +194,7 @@ class ChainRunner final : public Runner {
         else move_tile(to, out, sources[0].data, {0, 0}, rows, columns);
         continue;
       }
+      NextTile next{registers, is_dense(out) ? to + rows * columns : registers};
       for (int t = 0, input = 0; t < count; ++t) {
         const Chain::Term& term = terms_[t];
         float* own = registers + register_[t] * kTile;
@@ -193,6 +203,7 @@ class ChainRunner final : public Runner {
           const Steps in = steps(input++);
           if (is_dense(in)) {
             sources[t] = {from, -1};
+            if (next.input == registers) next.input = from + rows * columns;
           } else if (!in.column && (!in.row || rows == 1)) {
             store(own, splat(*from)), sources[t] = {own, 0}, held[t] = {};
           } else {
@@ -201,7 +212,7 @@ class ChainRunner final : public Runner {
             sources[t] = {own, -1};
           }
         } else if (term.op != Op::constant) {
-          compute(term.op, t + 1 == count && is_dense(out) ? to : own, sources[term.a], sources[term.b], rows * columns);
+          compute(term.op, t + 1 == count && is_dense(out) ? to : own, sources[term.a], sources[term.b], rows * columns, next);
           sources[t] = {own, -1};
         }
       }
