@@ -60,7 +60,8 @@ def _random(shape: tuple[int, ...], order: tuple[int, ...] | None = None) -> Any
     """On a cache line, with its axes in this memory order."""
     import torch
 
-    return torch.empty_permuted(shape, order or range(len(shape))).uniform_(-1, 1).numpy()
+    order = order or tuple(range(len(shape)))
+    return torch.empty_permuted(shape, order).uniform_(-1, 1).numpy()
 
 
 class _Subject:
