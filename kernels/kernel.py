@@ -61,8 +61,9 @@ class Kernel(ABC, Generic[P]):
     counterpart: str = ""
     """For a kernel in a narrower arithmetic, the name of the same algorithm in the problem's own.
     Where only that one has been timed or learnt, this one's time follows by their estimates."""
-    least_error: ClassVar[float] = 0.0
-    """`error` is never below this. Under a smaller budget a select does not call the kernel."""
+    least_error: float = 0.0
+    """`error` is at least this for any problem that is not empty. Under a smaller budget, a select
+    does not ask the kernel."""
     own_threads: ClassVar[bool] = False
     """Whether it runs on a thread pool of its own, which would fight with PyTorch's."""
     native: _native.Kernel | None = None

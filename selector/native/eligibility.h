@@ -42,7 +42,7 @@ struct Candidate {
   std::optional<double> workspace;  // The most that it was seen to need, for a byte of the operands.
   const Candidate* counterpart = nullptr;
   int column = -1;         // In the model's scores, if the model knows it.
-  double least_error = 0;  // Its error bound is at least this on every problem.
+  double least_error = 0;  // Its error bound is at least this on any problem that is not empty.
 };
 
 // The candidates of one operation on one device. The kernels and the ranker must outlive it.
@@ -70,7 +70,8 @@ class Eligibility {
   // Whether there is no exclusion. It spares the kernel the question where a glance gives the answer.
   bool allows(const Candidate& candidate, const Problem& problem, const Request& request, const Facts& facts) const {
     if (candidate.kernel && !candidate.kernel->dtypes.has(problem.dtype)) return false;
-    return candidate.least_error <= request.constraints.error_budget(problem) && !exclusion(candidate, problem, request, facts);
+    if (candidate.least_error > request.constraints.error_budget(problem) && problem.flops) return false;
+    return !exclusion(candidate, problem, request, facts);
   }
 
   Reason exclusion(const Candidate&, const Problem&, const Request&, const Facts&) const;

@@ -17,7 +17,7 @@ from kernelpick.kernels.constraints import ANY_ERROR, DEFAULT
 from kernelpick.kernels.devices import Device
 from kernelpick.kernels.dtypes import STORAGE
 from kernelpick.kernels.kernel import ACTIVATIONS
-from kernelpick.kernels.operations import OPERATIONS
+from kernelpick.kernels.operations import OPERATIONS, Conv2d, Matmul
 
 HOST = registry.backend("cpu").device()
 KERNELS = [kernel for kernel in registry.backend("cpu").kernels() if not kernel.missing()]
@@ -137,3 +137,14 @@ def test_capabilities_leave_a_devices_name_alone_and_are_never_assumed():
         if name not in flags:
             with pytest.raises(ValueError, match="lacks the instructions"):
                 check(registry.kernel("cpu.direct"), CONVOLUTIONS["uneven padding"], claimed)
+
+
+def test_no_error_bound_is_below_the_least_that_a_select_assumes():
+    one_term = [Matmul(64, 64, 1), Conv2d((1, 1, 9, 9), (16, 1, 1, 1), layout="nhwc")]
+    ratios = [
+        kernel.error(problem) / kernel.least_error
+        for kernel in KERNELS
+        for problem in (*one_term, *OPERATIONS[kernel.op].cases.values())
+        if kernel.least_error and problem.flops and not ANY_ERROR.exclusion(kernel, problem, HOST)
+    ]
+    assert min(ratios, default=1) >= 1
