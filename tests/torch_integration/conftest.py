@@ -33,6 +33,22 @@ def steps():
 
 
 @pytest.fixture
+def stretches(monkeypatch):
+    """For each stretch that ran, the kinds of its instructions. None if PyTorch ran it."""
+    from kernelpick.torch import _stretches
+
+    seen, run = [], _stretches.StretchStep._run
+
+    def noting(self, *arguments, **options):
+        results = run(self, *arguments, **options)
+        seen.append(self._schedule and [kind for _, kind in self._instructions])
+        return results
+
+    monkeypatch.setattr(_stretches.StretchStep, "_run", noting)
+    return seen
+
+
+@pytest.fixture
 def check():
     """Asserts that a module gives another's values, shapes and layouts."""
     from torch.utils._pytree import tree_leaves

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from kernelpick.torch import _stretches, optimize
+from kernelpick.torch import optimize
 
 
 class Net(nn.Module):
@@ -20,20 +20,6 @@ class Net(nn.Module):
 
     def forward(self, x):
         return self.function(self, x)
-
-
-@pytest.fixture
-def stretches(monkeypatch):
-    """For each stretch that ran, the kinds of its instructions. None if PyTorch ran it."""
-    seen, run = [], _stretches.StretchStep._run
-
-    def noting(self, *arguments, **options):
-        results = run(self, *arguments, **options)
-        seen.append(self._schedule and [kind for _, kind in self._instructions])
-        return results
-
-    monkeypatch.setattr(_stretches.StretchStep, "_run", noting)
-    return seen
 
 
 def last(x):

@@ -40,6 +40,7 @@ class Eager(NamedTuple):
 
 
 CONVOLUTIONS = Eager("cpu.vendor.onednn", torch.backends.cudnn.conv, repacks=True)
+VOLUMES = CONVOLUTIONS._replace(cpu_kernel="cpu.vendor.onednn.3d")
 PRODUCTS = Eager("cpu.vendor.torch", torch.backends.cuda.matmul, repacks=False)
 
 

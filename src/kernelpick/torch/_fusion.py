@@ -83,7 +83,9 @@ class _Fuser:
         matchers: dict[str, Callable[[Node], FusedOpSpec | None]] = {
             "conv1d": self._convolution,
             "conv2d": self._convolution,
+            "conv3d": self._convolution,
             "conv_transpose2d": self._upsampling,
+            "conv_transpose3d": self._upsampling,
             "linear": self._linear,
             "addmm": self._addmm,
             "max_pool2d": self._max_pool,
@@ -149,7 +151,7 @@ class _Fuser:
 
     def _convolution(self, node: Node) -> FusedOpSpec | None:
         call = arguments(node, _CONV_ARGUMENTS, stride=1, padding=0, dilation=1, groups=1)
-        axes = 1 if name(node) == "conv1d" else 2
+        axes = int(name(node)[-2])
         geometry: dict[str, Any] = {
             key: per_axis(call[key], axes) for key in ("stride", "dilation")
         }
@@ -159,17 +161,18 @@ class _Fuser:
         if not held or None in geometry.values() or type(groups) is not int:
             return None
         settings = held | geometry | {"groups": groups}
-        batched = example(node).ndim == 2 + axes
-        return FusedOpSpec(Convolution, [call["input"]], settings) if batched else None
+        spec = FusedOpSpec(Convolution, [call["input"]], settings)
+        return spec if _has_kernels(node, axes) else None
 
     def _upsampling(self, node: Node) -> FusedOpSpec | None:
         defaults = {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
         call = arguments(node, _TRANSPOSED_ARGUMENTS, **defaults)
-        held = self._held(node, 4, weight=call["weight"], bias=call["bias"])
-        if not held or example(node).ndim != 4:
+        axes = int(name(node)[-2])
+        held = self._held(node, 2 + axes, weight=call["weight"], bias=call["bias"])
+        if not held or not _has_kernels(node, axes):
             return None
         wanted = defaults | {"stride": hints(example(call["weight"]).shape[2:])}
-        tiles = all(per_axis(call[key], 2) == per_axis(wanted[key], 2) for key in wanted)
+        tiles = all(per_axis(call[key], axes) == per_axis(wanted[key], axes) for key in wanted)
         return FusedOpSpec(Upsampling, [call["input"]], held) if tiles else None
 
     def _linear(self, node: Node) -> FusedOpSpec | None:
@@ -229,9 +232,10 @@ class _Fuser:
     def _join(self, node: Node) -> FusedOpSpec | None:
         call = arguments(node, "tensors dim")
         parts = call["tensors"]
-        if call["dim"] not in (1, -3) or not isinstance(parts, list | tuple):
+        if not isinstance(parts, list | tuple):
             return None
-        images = all(is_dense(part) and example(part).ndim == 4 for part in parts)
+        images = all(is_dense(part) and example(part).ndim in (4, 5) for part in parts)
+        images = images and call["dim"] in (1, 1 - example(node).ndim)
         return FusedOpSpec(Join, list(parts)) if images and len(parts) > 1 else None
 
     def _extended(self, spec: FusedOpSpec, first: Node) -> list[Node]:
@@ -352,12 +356,19 @@ class _Fuser:
         return True
 
 
+def _has_kernels(convolution: Node, axes: int) -> bool:
+    """They take a batch. A GPU has none for volumes but the one that PyTorch calls itself."""
+    result = example(convolution)
+    return bool(result.ndim == 2 + axes and (axes < 3 or result.is_cpu))
+
+
 def _blocks(images: Any, upsampled: Any) -> Any:
     """What an `Upsampling` gives, before its blocks become pixels."""
-    (n, k, *larger), (h, w) = upsampled.shape, images.shape[2:]
-    r, s = (after // before for after, before in zip(hints(larger), hints([h, w]), strict=True))
+    shape = list(upsampled.shape[:2])
+    for size, larger in zip(images.shape[2:], hints(upsampled.shape[2:]), strict=True):
+        shape += size, larger // hints([size])[0]
     with images.fake_mode:
-        return images.new_empty(n, k, h, r, w, s)
+        return images.new_empty(shape)
 
 
 def _is_by_channel(values: Any, result: Any, axis: int) -> bool:

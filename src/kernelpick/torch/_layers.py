@@ -6,7 +6,7 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,18 +17,19 @@ from ..kernels.activations import activate_tensor
 from ..kernels.constraints import DEFAULT, Constraints
 from ..kernels.cpu.arrays import from_torch
 from ..kernels.errors import OperandError, ProblemError
-from ..kernels.operations import Conv2d, Matmul, make_plan
+from ..kernels.operations import Conv2d, Conv3d, Matmul, make_plan
 from ..kernels.operations.matmul.broadcasting import Broadcast, broadcast
 from ..kernels.plans import Plan
 from ..kernels.problems import Problem, Shape
 from ..kernels.strides import dense_strides, strides_of
 from . import _choosing, _devices
+from ._moves import channels_last_strides
 from ._operations import FusedOp, PreparedCall
 
 # A network repeats its layers, and checking a problem costs more than looking it up.
 _conv2d = functools.lru_cache(1024)(Conv2d)
+_conv3d = functools.lru_cache(1024)(Conv3d)
 _matmul = functools.lru_cache(1024)(Matmul)
-_dense_strides = functools.lru_cache(1024)(dense_strides)
 
 
 class Norm(NamedTuple):
@@ -45,8 +46,6 @@ class Norm(NamedTuple):
 class Layer(FusedOp):
     """activation(affine(norm(product + bias)) + residual), then pooled."""
 
-    eager: ClassVar[_choosing.Eager] = _choosing.PRODUCTS
-
     weight: Any = None
     bias: Tensor | None = None
     norm: Norm | None = None
@@ -58,6 +57,10 @@ class Layer(FusedOp):
     def __post_init__(self) -> None:
         self._forms: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
         self._plans: weakref.WeakValueDictionary[Hashable, Plan] = weakref.WeakValueDictionary()
+
+    @property
+    def eager(self) -> _choosing.Eager:
+        return _choosing.PRODUCTS
 
     @abstractmethod
     def _multiply(self, *operands: Tensor) -> Tensor:
@@ -176,14 +179,13 @@ def channels_last(images: Tensor) -> Tensor:
     """1-D data becomes images of one row."""
     if images.ndim == 3:
         images = images.unsqueeze(2)
-    return images.contiguous(memory_format=torch.channels_last)
+    order = torch.channels_last if images.ndim == 4 else torch.channels_last_3d
+    return images.contiguous(memory_format=order)
 
 
 @dataclass(eq=False, kw_only=True)
 class Convolution(Layer):
-    """In one or two dimensions. Its operands are x and, if one is fused, a residual."""
-
-    eager = _choosing.CONVOLUTIONS
+    """In one, two or three dimensions. Its operands are x and, if one is fused, a residual."""
 
     stride: Shape
     padding: Shape | str
@@ -193,8 +195,12 @@ class Convolution(Layer):
     margins: Shape = ()
     """Zeros around x beyond the padding, as `pad` takes them: from the last axis."""
 
+    @property
+    def eager(self) -> _choosing.Eager:
+        return _choosing.VOLUMES if self.weight.ndim == 5 else _choosing.CONVOLUTIONS
+
     def _multiply(self, *operands: Tensor) -> Tensor:
-        convolve = functional.conv2d if self.weight.ndim == 4 else functional.conv1d
+        convolve = getattr(functional, f"conv{self.weight.ndim - 2}d")
         geometry = self.stride, self.padding, self.dilation, self.groups
         x = functional.pad(operands[0], self.margins) if self.margins else operands[0]
         return convolve(x, self.weight, self.bias, *geometry)
@@ -205,7 +211,7 @@ class Convolution(Layer):
 
     def _constants(self) -> tuple[Any, Tensor | None]:
         weight, bias = self._folded(self.weight)
-        return (weight if weight.ndim == 4 else weight.unsqueeze(2)).contiguous(), bias
+        return (weight.unsqueeze(2) if weight.ndim == 3 else weight).contiguous(), bias
 
     def problem(self, *operands: Tensor) -> Problem | None:
         x, *residual = operands
@@ -217,15 +223,20 @@ class Convolution(Layer):
             padding = padding if isinstance(padding, str) else (0, *padding)
         sides: Any = padding
         if self.margins:
-            (left, right, top, bottom), (down, across) = (*self.margins, 0, 0)[:4], sides
-            sides = (down + top, down + bottom), (across + left, across + right)
+            margins = (*self.margins, 0, 0, 0, 0)[: 2 * len(sides)]
+            axes = zip(sides, margins[-2::-2], margins[::-2], strict=True)
+            sides = tuple((own + before, own + after) for own, before, after in axes)
         geometry = stride, sides, dilation, self.groups
-        problem = _conv2d(*shapes, *geometry, x.dtype, "nhwc", max_pool=self.max_pool)
+        problem: Problem
+        if x.ndim == 5:
+            problem = _conv3d(*shapes, *geometry, x.dtype, "ndhwc")
+        else:
+            problem = _conv2d(*shapes, *geometry, x.dtype, "nhwc", max_pool=self.max_pool)
         broadcasts = residual and residual[0].shape != self._result(problem, x)[0]
         return None if broadcasts else problem
 
     def _result(self, problem: Any, *operands: Tensor) -> tuple[Shape, Shape]:
-        shape, strides = problem.output, _dense_strides(problem.output, 1, "nhwc")
+        shape, strides = problem.output, channels_last_strides(problem.output)
         if operands[0].ndim == 3:
             return (*shape[:2], shape[3]), (*strides[:2], strides[3])
         return shape, strides
@@ -238,36 +249,43 @@ class Convolution(Layer):
 class Upsampling(Layer):
     """A transposed convolution whose stride is its filter's size, so that no outputs overlap.
 
-    That is a 1x1 convolution to each pixel of a block. The result is (N, K, H, R, W, S).
+    That is a 1x1 convolution to each pixel of a block. The result is (N, K, H, R, W, S), or
+    for volumes (N, K, D, T, H, R, W, S). A volume goes through as one tall image.
     """
 
     eager = _choosing.CONVOLUTIONS
 
     def _multiply(self, *operands: Tensor) -> Tensor:
-        stride = self.weight.shape[2:]
-        return functional.conv_transpose2d(operands[0], self.weight, self.bias, stride)
+        block = self.weight.shape[2:]
+        convolve = getattr(functional, f"conv_transpose{len(block)}d")
+        return convolve(operands[0], self.weight, self.bias, block)
 
     def reference(self, *operands: Tensor) -> Tensor:
-        r, s = self.weight.shape[2:]
-        return super().reference(*operands).unflatten(3, (-1, s)).unflatten(2, (-1, r))
+        return super().reference(*operands).view(self._result(None, *operands)[0])
 
     def _constants(self) -> tuple[Any, Tensor | None]:
-        c, _, r, s = self.weight.shape
+        c, _, *block = self.weight.shape
         weight, bias = self._folded(self.weight.transpose(0, 1))
-        weight = weight.permute(2, 3, 0, 1).reshape(-1, c, 1, 1).contiguous()
-        return weight, None if bias is None else bias.repeat(r * s)
+        weight = weight.flatten(2).permute(2, 0, 1).reshape(-1, c, 1, 1).contiguous()
+        return weight, None if bias is None else bias.repeat(math.prod(block))
 
     def problem(self, *operands: Tensor) -> Problem | None:
         [x], (c, *block) = operands, self.weight.shape
-        return _conv2d(tuple(x.shape), (math.prod(block), c, 1, 1), dtype=x.dtype, layout="nhwc")
+        images = (*x.shape[:2], math.prod(x.shape[2:-1]), x.shape[-1])
+        return _conv2d(images, (math.prod(block), c, 1, 1), dtype=x.dtype, layout="nhwc")
 
     def _result(self, problem: Any, *operands: Tensor) -> tuple[Shape, Shape]:
-        (n, _, h, w), (_, k, r, s) = problem.output, self.weight.shape
-        image, _, row, pixel = dense_strides(problem.output, 1, "nhwc")
-        return (n, k, h, r, w, s), (image, 1, row, s * k, pixel, k)
+        (n, _, *extents), (_, k, *block) = operands[0].shape, self.weight.shape
+        image, *steps, _ = dense_strides((n, *extents, *block, k), 1)
+        strides = _alternating(steps[: len(block)], steps[len(block) :])
+        return (n, k, *_alternating(extents, block)), (image, 1, *strides)
 
     def _arrange(self, problem: Any, *operands: Tensor) -> tuple[Tensor, Tensor | None]:
-        return channels_last(operands[0]), None
+        return channels_last(operands[0]).flatten(2, -2), None
+
+
+def _alternating(first: Sequence[int], second: Sequence[int]) -> list[int]:
+    return [each for pair in zip(first, second, strict=True) for each in pair]
 
 
 @dataclass(eq=False, kw_only=True)

@@ -130,8 +130,8 @@ def _reshape(x: Any, shape: Sequence[Any]) -> Expr:
 
 def _operation(node: Node, spec: Any) -> Expr:
     if spec.kind is Join:
-        n, _, h, w = _shape(node)
-        parts = [_reshape(part, [n, _shape(part)[1], h, w]) for part in node.args]
+        n, _, *extents = _shape(node)
+        parts = [_reshape(part, [n, _shape(part)[1], *extents]) for part in node.args]
         return Expr("concat", parts, [1])
     if spec.kind is MaxPool:
         geometry = [size for key in ("window", "stride", "padding") for size in spec.settings[key]]
@@ -360,9 +360,9 @@ def _pad(node: Node, input: Any, pad: Any, mode: str = "constant", value: Any = 
     if mode == "constant":
         margins = [0] * (2 * len(_shape(input)) - len(sides)) + sides
         return Expr("pad", [input], sizes=margins, number=_number(value or 0))
-    _require(mode in ("reflect", "replicate") and len(sides) in (2, 4))
-    top, bottom, left, right = [0, 0, *sides][-4:]
-    return _on_images(node, input, len(sides) // 2, f"pad_{mode}", [top, left, bottom, right])
+    _require(mode in ("reflect", "replicate") and len(sides) in (2, 4, 6))
+    integers = _as_image(sides[::2], 0) + _as_image(sides[1::2], 0)
+    return _on_images(node, input, len(sides) // 2, f"pad_{mode}", integers)
 
 
 @_rule("pixel_shuffle")
@@ -447,42 +447,51 @@ def _channel_norm(node: Node, input: Any, *args: Any, **kwargs: Any) -> Any:
 def _on_images(
     node: Node, x: Node, axes: int, op: str, integers: Sequence[int] = (), sized: bool = False
 ) -> Expr:
-    """A batch of one-dimensional signals goes through as images of one row."""
+    """Or on volumes. A batch of one-dimensional signals goes through as images of one row."""
     _require(len(_shape(x)) == 2 + axes)
     before, after = ([*s[:2], 1, s[2]] if axes == 1 else s for s in (_shape(x), _shape(node)))
     images = Expr(op, [_reshape(x, before)], integers, after[2:] if sized else ())
     return _reshape(images, _shape(node))
 
 
+def _as_image(values: Sequence[int], neutral: int) -> list[int]:
+    """One for each axis, where a one-dimensional signal gains a first."""
+    return [neutral, *values] if len(values) == 1 else list(values)
+
+
+def _flag(value: Any, axes: int) -> list[int]:
+    return _as_image([int(bool(value))] * axes, 0)
+
+
 def _windows(node: Node, window: Any, stride: Any, padding: Any) -> tuple[int, list[int]]:
-    """The number of axes, and the geometry along the height and the width."""
+    """The number of axes, and the geometry along each."""
     axes, geometry = int(_calls.name(node)[-2]), []
     for value, neutral in ((window, 1), (stride or window, 1), (padding, 0)):
         _require(sizes := _calls.per_axis(value, axes))
-        geometry += [neutral, *(sizes or ())][-2:]
+        geometry += _as_image(sizes or (), neutral)
     return axes, geometry
 
 
-@_rule("avg_pool1d avg_pool2d")
+@_rule("avg_pool1d avg_pool2d avg_pool3d")
 def _average_pool(node: Node, input: Any, *args: Any, **kwargs: Any) -> Expr:
     names = "input kernel_size stride padding ceil_mode count_include_pad divisor_override"
     call = _calls.arguments(node, names, padding=0, count_include_pad=True)
     _require(call["divisor_override"] is None)
     axes, geometry = _windows(node, call["kernel_size"], call["stride"], call["padding"])
-    flags = [int(bool(call[key])) for key in ("ceil_mode", "count_include_pad") for _ in "hw"]
+    flags = _flag(call["ceil_mode"], axes) + _flag(call["count_include_pad"], axes)
     return _on_images(node, input, axes, "average_pool", geometry + flags)
 
 
-@_rule("max_pool1d")
+@_rule("max_pool1d max_pool3d")
 def _max_pool(node: Node, input: Any, *args: Any, **kwargs: Any) -> Expr:
     names = "input kernel_size stride padding dilation ceil_mode"
     call = _calls.arguments(node, names, padding=0, dilation=1)
-    _require(_calls.per_axis(call["dilation"], 1) == (1,))
     axes, geometry = _windows(node, call["kernel_size"], call["stride"], call["padding"])
-    return _on_images(node, input, axes, "max_pool", geometry + 2 * [int(bool(call["ceil_mode"]))])
+    _require(_calls.per_axis(call["dilation"], axes) == (1,) * axes)
+    return _on_images(node, input, axes, "max_pool", geometry + _flag(call["ceil_mode"], axes))
 
 
-@_rule("adaptive_avg_pool1d adaptive_avg_pool2d")
+@_rule("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d")
 def _adaptive_pool(node: Node, input: Any, output_size: Any) -> Expr:
     return _on_images(node, input, int(_calls.name(node)[-2]), "adaptive_pool", sized=True)
 
@@ -491,13 +500,13 @@ def _adaptive_pool(node: Node, input: Any, output_size: Any) -> Expr:
 def _interpolate(node: Node, input: Any, *args: Any, **kwargs: Any) -> Expr:
     names = "input size scale_factor mode align_corners recompute_scale_factor antialias"
     call, axes = _calls.arguments(node, names, mode="nearest"), len(_shape(input)) - 2
-    _require(axes in (1, 2) and not call["antialias"])
+    _require(axes in (1, 2, 3) and not call["antialias"])
     if (given := call["scale_factor"]) is not None and not call["recompute_scale_factor"]:
         # PyTorch steps by any other factor itself, and not by the ratio of the sizes.
         factors = given if isinstance(given, tuple | list) else [given]
         _require(all(_number(factor).is_integer() for factor in factors))
     if call["mode"] == "nearest":
         return _on_images(node, input, axes, "resize_nearest", sized=True)
-    _require(call["mode"] in ("linear", "bilinear"))
-    corners = 2 * [int(bool(call["align_corners"]))]
+    _require(call["mode"] in ("linear", "bilinear", "trilinear"))
+    corners = _flag(call["align_corners"], axes)
     return _on_images(node, input, axes, "resize_linear", corners, sized=True)

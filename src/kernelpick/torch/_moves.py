@@ -1,5 +1,7 @@
 """The operations between convolutions that only move data, into reused channels-last buffers."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +14,12 @@ from .. import _native
 from ..kernels.problems import Shape
 from ..kernels.strides import dense_strides
 from ._operations import FusedOp, PreparedCall
+
+
+@functools.lru_cache(1024)
+def channels_last_strides(shape: Shape) -> Shape:
+    """Of images or volumes, in elements."""
+    return dense_strides(shape, 1, "nhwc" if len(shape) == 4 else "ndhwc")
 
 
 @dataclass(eq=False)
@@ -51,7 +59,7 @@ class MaxPool(FusedOp):
 
 
 class Join(FusedOp):
-    """Concatenates images along their channels. An `Upsampling`'s blocks become pixels here."""
+    """Concatenates images or volumes by channel. An `Upsampling`'s blocks become pixels here."""
 
     def reference(self, *operands: Tensor) -> Tensor:
         images = [each.reshape(_image_shape(each)) for each in operands]
@@ -59,7 +67,7 @@ class Join(FusedOp):
 
     def prepare(self, operands: Sequence[Tensor], reuse_weights: bool) -> PreparedCall | None:
         shapes = [_image_shape(each) for each in operands]
-        if len({(n, h, w) for n, _, h, w in shapes}) > 1:
+        if len({(n, *extents) for n, _, *extents in shapes}) > 1:
             return None
         if not any(each.stride(1) == 1 for each in operands):
             return None
@@ -72,11 +80,11 @@ class Join(FusedOp):
             for part, size, place in zip(parts, sizes, joined.split(widths, 1), strict=True):
                 place.view(size).copy_(part)
 
-        return PreparedCall(shape, dense_strides(shape, 1, "nhwc"), run, False)
+        return PreparedCall(shape, channels_last_strides(shape), run, False)
 
 
 def _image_shape(images: Tensor) -> Shape:
-    if images.ndim == 4:
+    if images.ndim <= 5:
         return tuple(images.shape)
-    n, k, h, r, w, s = images.shape
-    return n, k, h * r, w * s
+    n, k, *blocks = images.shape
+    return n, k, *map(operator.mul, blocks[::2], blocks[1::2])

@@ -11,6 +11,7 @@ from .. import _native
 from ..kernels.errors import KernelpickError
 from ..kernels.problems import Shape
 from ..kernels.strides import dense_strides
+from ._moves import channels_last_strides
 from ._operations import FusedOp, PreparedCall
 from ._steps import SETTLE_AFTER, CallSite, Step
 
@@ -66,8 +67,8 @@ def _stand_in(form: Form, dtype: Any) -> Tensor:
 
 def _like(shape: Shape, operand: Form) -> Shape:
     """The strides that PyTorch's own result is likeliest to have."""
-    channels_last = len(shape) == len(operand[0]) == 4 and operand[1][1] == 1
-    return dense_strides(shape, 1, "nhwc" if channels_last else "nchw")
+    channels_last = len(shape) == len(operand[0]) in (4, 5) and operand[1][1] == 1
+    return channels_last_strides(shape) if channels_last else dense_strides(shape, 1)
 
 
 def _passing(prepared: PreparedCall, forms: Sequence[Form], dtypes: Sequence[Any]) -> Any:

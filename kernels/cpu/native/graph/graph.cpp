@@ -24,6 +24,11 @@ Op op_named(std::string_view name) {
 
 const char* name_of(Op op) { return kSignatures[int(op)].name; }
 
+int resampled_axes(const Node& node) {
+  const Signature& each_axis = kSignatures[int(node.op)];
+  return int(node.integers.size() + node.sizes.size()) > 2 * (each_axis.integers + each_axis.sizes) ? 3 : 2;
+}
+
 int Graph::add(Node node) {
   const Signature& wanted = kSignatures[int(node.op)];
   const auto check = [&](const std::vector<int>& given, int least, int most, const char* what) {
@@ -31,8 +36,9 @@ int Graph::add(Node node) {
       throw std::invalid_argument(std::string(wanted.name) + " cannot have " + std::to_string(given.size()) + what);
   };
   check(node.inputs, wanted.least_inputs, wanted.most_inputs, " inputs");
-  check(node.integers, wanted.integers, wanted.integers, " integers");
-  check(node.sizes, wanted.sizes, wanted.sizes, " sizes");
+  const int times = node.op >= Op::max_pool ? resampled_axes(node) : 1;
+  check(node.integers, times * wanted.integers, times * wanted.integers, " integers");
+  check(node.sizes, times * wanted.sizes, times * wanted.sizes, " sizes");
   for (const int input : node.inputs) require(has(input), "a node's inputs must be earlier nodes");
   for (const int integer : node.integers) require(integer >= 0, "a node's integers cannot be negative");
   nodes_.push_back(std::move(node));

@@ -49,14 +49,15 @@ namespace kp::graph {
   X(layer_norm, 1, 3, 1, 0)        /* x, scale, shift. Integers: how many last axes. The number is eps. */   \
   X(rms_norm, 1, 3, 1, 0)          /* The same. */                                                           \
   X(group_norm, 1, 3, 1, 0)        /* x, scale, shift. Integers: groups. The number is eps. */               \
-  /* The rest take (N, C, H, W), and have each attribute for H and then for W. */                            \
-  X(max_pool, 1, 1, 8, 0)          /* Integers: window, stride, padding, whether to round up. */             \
-  X(average_pool, 1, 1, 10, 0)     /* The same, and whether the padding counts. */                           \
-  X(adaptive_pool, 1, 1, 0, 2)     /* Averages. Sizes: the result's. */                                      \
-  X(resize_nearest, 1, 1, 0, 2)    /* Sizes: the result's. */                                                \
-  X(resize_linear, 1, 1, 2, 2)     /* Integers: whether corners align. Sizes: the result's. */               \
-  X(pad_reflect, 1, 1, 4, 0)       /* Integers: before, after. */                                            \
-  X(pad_replicate, 1, 1, 4, 0)     /* The same. */
+  /* The rest take (N, C, H, W) or (N, C, D, H, W). Their counts are for one of the last axes: */            \
+  /* a node has each attribute for all of those in turn. */                                                  \
+  X(max_pool, 1, 1, 4, 0)          /* Integers: window, stride, padding, whether to round up. */             \
+  X(average_pool, 1, 1, 5, 0)      /* The same, and whether the padding counts. */                           \
+  X(adaptive_pool, 1, 1, 0, 1)     /* Averages. Sizes: the result's. */                                      \
+  X(resize_nearest, 1, 1, 0, 1)    /* Sizes: the result's. */                                                \
+  X(resize_linear, 1, 1, 1, 1)     /* Integers: whether corners align. Sizes: the result's. */               \
+  X(pad_reflect, 1, 1, 2, 0)       /* Integers: before, after. */                                            \
+  X(pad_replicate, 1, 1, 2, 0)     /* The same. */
 
 #define KP_NAME(name, ...) name,
 enum class Op { KP_GRAPH_OPS(KP_NAME) };
@@ -75,6 +76,9 @@ struct Node {
   std::vector<int> sizes;  // Places in the table of sizes that comes with each plan.
   double number = 0;
 };
+
+// The axes along which a pooling, a resizing or an edge padding works: 2 or 3.
+int resampled_axes(const Node&);
 
 struct Output {
   int node;

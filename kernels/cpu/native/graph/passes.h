@@ -56,8 +56,8 @@ struct Taps {
 
 // Each pixel is a weighted sum, or the maximum, of others. The channels of both tensors are adjacent.
 struct Resampling {
-  Form x, result;  // (N, C, H, W).
-  Taps down, across;
+  Form x, result;          // (N, C, H, W) or (N, C, D, H, W).
+  std::vector<Taps> taps;  // For each axis after the channels.
   bool maximum;
 };
 

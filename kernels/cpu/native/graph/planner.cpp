@@ -402,14 +402,17 @@ class Planner {
   }
 
   Value& resample(const Node& node, Value& x, const Shape& sizes) {
-    require(x.shape.size() == 4, "an image needs four axes");
-    if (node.op == Op::adaptive_pool && sizes == Shape{1, 1}) return reduce(Op::mean, x, {2, 3});
-    Resampling spec{{}, {}, taps_of(node, sizes, 0, x.shape[2]), taps_of(node, sizes, 1, x.shape[3]), node.op == Op::max_pool};
-    const Shape shape{x.shape[0], x.shape[1], spec.down.outputs(), spec.across.outputs()};
-    return deferred(shape, channels_last(4), [this, &x, spec, index = node_, op = node.op](const View& to) mutable {
+    const int axes = resampled_axes(node);
+    require(int(x.shape.size()) == 2 + axes, "an image needs four axes, and a volume five");
+    if (node.op == Op::adaptive_pool && sizes == Shape(axes, 1)) return reduce(Op::mean, x, axes == 2 ? Order{2, 3} : Order{2, 3, 4});
+    Resampling spec{{}, {}, {}, node.op == Op::max_pool};
+    Shape shape = x.shape;
+    for (int axis = 0; axis < axes; ++axis) shape[2 + axis] = spec.taps.emplace_back(taps_of(node, sizes, axis, x.shape[2 + axis])).outputs();
+    const Order order = channels_last(shape.size());
+    return deferred(shape, order, [this, &x, spec, order, index = node_, op = node.op](const View& to) mutable {
       const auto suits = [](const Form& form) { return form.shape[1] == 1 || form.strides[1] == 1; };
-      const View from = suits(likely(x)) ? stored(x) : stored(x, channels_last(4));
-      const View result = suits(to) ? to : builder_.allocate(dense(to.shape, channels_last(4)));
+      const View from = suits(likely(x)) ? stored(x) : stored(x, order);
+      const View result = suits(to) ? to : builder_.allocate(dense(to.shape, order));
       spec.x = from, spec.result = result;
       builder_.add({index, name_of(op), passes_.resampling(spec, threads_), {from}, result});
       if (!suits(to)) copy(index, result, to);

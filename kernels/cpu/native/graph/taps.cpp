@@ -50,7 +50,7 @@ Taps edges(Index size, Index before, Index after, bool reflect) {
 }  // namespace
 
 Taps taps_of(const Node& node, const Shape& sizes, int axis, Index size) {
-  const auto integer = [&](int index) { return node.integers[2 * index + axis]; };
+  const auto integer = [&](int index) { return node.integers[resampled_axes(node) * index + axis]; };
   switch (node.op) {
     case Op::max_pool:
     case Op::average_pool:

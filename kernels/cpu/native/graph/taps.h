@@ -5,7 +5,7 @@
 
 namespace kp::graph {
 
-// Along an input of `size`, where `axis` is 0 for H and 1 for W. `sizes` are the node's.
+// Along an input of `size`, where `axis` counts from the first after the channels. `sizes` are the node's.
 Taps taps_of(const Node&, const Shape& sizes, int axis, Index size);
 
 }  // namespace kp::graph
