@@ -57,7 +57,7 @@ def assert_right(result, kernel, problem, arrays, activation=None):
     expected = operation.reference(problem, widened(arrays), activation)
     tail = 15 if kernel.exact else 40  # Winograd's error gathers in the corners of its tiles.
     error = kernel.error(problem)
-    is_one_sum = problem.op != "attention"  # Most of attention's error comes from its scores.
+    is_one_sum = problem.op not in ("attention", "mobile_block")
     if kernel.exact and kernel.backend == "cpu" and not kernel.counterpart and is_one_sum:
         # Its bound also covers equal terms, whose error is far larger than random ones'.
         varied = dtypes.varied_sum_error(problem.dtype, problem.depth)

@@ -18,6 +18,7 @@ from .conv3d import Conv3dOperation
 from .conv3d.problem import Conv3d
 from .matmul import MatmulOperation
 from .matmul.problem import Matmul
+from .mobile_block import MobileBlockOperation
 from .operation import Operation
 
 __all__ = [
@@ -122,3 +123,4 @@ register_operation(Conv2dOperation())
 register_operation(MatmulOperation())
 register_operation(AttentionOperation())
 register_operation(Conv3dOperation())
+register_operation(MobileBlockOperation())

@@ -27,9 +27,9 @@ struct PythonLayers final : LayerPlanner {
   explicit PythonLayers(nb::handle plan_layer) : plan_layer(plan_layer) {}
 
   PlannedLayer plan(int node, const std::vector<Form>& operands) override {
-    using Answer = std::tuple<nb::object, SentForm, std::vector<std::optional<Order>>, std::vector<std::tuple<int, Index, Shape>>, Shape>;
-    auto [runner, result, orders, arguments, result_strides] = nb::cast<Answer>(plan_layer(node, nb::tuple(list_of(operands))));
-    PlannedLayer planned{nullptr, {result.first, result.second}, std::move(orders), {}, std::move(result_strides)};
+    using Answer = std::tuple<nb::object, SentForm, std::vector<std::optional<Order>>, std::vector<std::tuple<int, Index, Shape>>, Shape, int>;
+    auto [runner, result, orders, arguments, result_strides, followers] = nb::cast<Answer>(plan_layer(node, nb::tuple(list_of(operands))));
+    PlannedLayer planned{nullptr, {result.first, result.second}, std::move(orders), {}, std::move(result_strides), followers};
     for (auto& [operand, offset, strides] : arguments) planned.arguments.push_back({operand, offset, std::move(strides)});
     if (!runner.is_none()) {
       runners.append(runner);

@@ -114,7 +114,8 @@ def test_every_problem_has_a_kernel_of_ours(isa):
     ours = [k for k in KERNELS if k.family != "vendor" and k.name not in last_resorts]
     every = [case for operation in OPERATIONS.values() for case in operation.cases.values()]
     for case, dtype in itertools.product(every, STORAGE):
-        problem = dataclasses.replace(case, dtype=dtype)
+        # In another type, a block's layers run one by one.
+        problem = case if case.op == "mobile_block" else dataclasses.replace(case, dtype=dtype)
         assert any(not DEFAULT.exclusion(kernel, problem, device) for kernel in ours), problem
 
 

@@ -11,6 +11,7 @@ from .. import _native
 from ..kernels.errors import KernelpickError
 from ..kernels.problems import Shape
 from ..kernels.strides import dense_strides
+from ._blocks import Block
 from ._moves import channels_last_strides
 from ._operations import FusedOp, PreparedCall
 from ._steps import SETTLE_AFTER, CallSite, Step
@@ -44,7 +45,8 @@ class PlannedLayer:
             if native and (found := _passing(prepared, forms, dtypes)):
                 runner, passing = prepared.run, found
         self.is_native = runner is not None
-        self.native = runner, result, *passing
+        followers = len(operation.parts) - 1 if isinstance(operation, Block) else 0
+        self.native = runner, result, *passing, followers
         """The fields of the planner's `PlannedLayer`."""
 
     def reuse(self, reuse_weights: bool) -> bool:

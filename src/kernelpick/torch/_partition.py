@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from .. import _native
 from . import _autocast, _calls, _lowering
 from ._aliasing import Aliasing
+from ._blocks import Wiring
 from ._calls import example, name
 from ._lowering import SPLITS, VIEWS, Expr
 from ._sizes import Symbols, formula, reads_size, symbols_in
@@ -221,6 +222,7 @@ class _SpecBuilder:
             [node.meta["operation"] for node in layers],
             {self._numbers[node]: index for index, node in enumerate(layers)},
             [[example(each).dtype for each in node.args] for node in layers],
+            [self._wiring(node) for node in layers],
             len(self._inputs),
             [index for index, node in enumerate(self._inputs) if _may_vary(node)],
             len(tensors),
@@ -228,6 +230,13 @@ class _SpecBuilder:
             self._reference(tensors, scalars, symbols, results),
         )
         return spec, [*tensors, *self._symbols.nodes(symbols)]
+
+    def _wiring(self, layer: Node) -> Wiring:
+        number, operands = self._numbers[layer], tuple(self._numbers[each] for each in layer.args)
+        readers = [user for user in layer.users for each in user.args if each is layer]
+        # A stretch's result has a reader outside it.
+        feeds_next = len(layer.users) == 1 and list(map(self._numbers.get, readers)) == [number + 1]
+        return Wiring(number, operands, feeds_next)
 
     def _is_step(self, node: Node) -> bool:
         return "operation" in node.meta and self._lowered[node].op != "concat"

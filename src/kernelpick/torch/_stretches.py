@@ -1,5 +1,6 @@
 """A stretch of a graph that runs as one native call, and its schedule for operands of one size."""
 
+import functools
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -14,6 +15,7 @@ from ..kernels import plans, registry
 from ..kernels.errors import DeviceError, KernelpickError, KernelpickWarning
 from . import _devices
 from ._arena import Arena
+from ._blocks import Block, Wiring, find_blocks
 from ._fusion import FusedOpSpec
 from ._native_layers import Form, PlannedLayer
 from ._operations import FusedOp
@@ -33,6 +35,7 @@ class StretchSpec:
     layer_of_node: dict[int, int]
     layer_dtypes: list[list[Any]]
     """Of each layer's operands."""
+    wiring: list[Wiring]
     input_count: int
     varying: list[int]
     """The inputs whose sizes or strides may change from call to call."""
@@ -54,6 +57,10 @@ class Stretch:
 
     spec: StretchSpec
     operations: list[FusedOp]
+
+    @functools.cached_property
+    def blocks(self) -> dict[int, Block]:
+        return find_blocks(self.operations, self.spec.wiring)
 
     def reference(self, *operands: Any) -> tuple[Tensor, ...]:
         return self.spec.reference(self.operations, *operands)
@@ -107,9 +114,9 @@ class StretchStep:
             key = self.site.position, index, device.name, forms
             layer = self._cache.get(key)
             if layer is None or not layer.reuse(reuse_weights):
-                layer = self._cache[key] = self._plan_layer(
-                    index, forms, layers[index], reuse_weights
-                )
+                layer = self._plan_block(index, forms, reuse_weights)
+                layer = layer or self._plan_layer(index, forms, layers[index], reuse_weights)
+                self._cache[key] = layer
             self._layers[node] = layer
             return layer.native
 
@@ -132,6 +139,16 @@ class StretchStep:
             for index, (node, kind) in enumerate(self._instructions)
             if kind == "layer" and not self._layers[node].is_native
         ]
+
+    def _plan_block(
+        self, index: int, forms: Sequence[Form], reuse_weights: bool
+    ) -> PlannedLayer | None:
+        if (block := self.stretch.blocks.get(index)) is None:
+            return None
+        title = f"{self._spec.layers[index].title} and {len(block.parts) - 1} more"
+        site, dtypes = CallSite(title, (), None), [torch.float32]
+        layer = PlannedLayer(block, site, forms, dtypes, forms[0][0], reuse_weights, self._report)
+        return layer if layer.is_native else None
 
     def _plan_layer(
         self, index: int, forms: Sequence[Form], shape: Any, reuse_weights: bool

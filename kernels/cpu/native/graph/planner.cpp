@@ -43,7 +43,10 @@ class Planner {
     const std::vector<Readers> readers = find_readers();
     for (const Node& node : graph_.nodes()) {
       node_ = int(of_node_.size());
-      Value& value = visit(node);
+      const bool done = node_ <= block_end_;
+      require(!done || (node.op == Op::layer && node.inputs[0] == node_ - 1 && readers[node_ - 1].count == 1),
+              "a block must be a chain of layers");
+      Value& value = done ? *of_node_.back() : visit(node);
       value.shared = readers[node_].count > 1, value.chained = readers[node_].chain != node_;
       of_node_.push_back(&value);
     }
@@ -250,6 +253,7 @@ class Planner {
     std::vector<Form> offered;
     for (const Value* value : in) offered.push_back(likely(*value));
     PlannedLayer planned = layers_.plan(node_, offered);
+    block_end_ = node_ + planned.followers;
     std::vector<View> operands;
     for (std::size_t i = 0; i < in.size(); ++i) {
       const std::optional<Order>& order = planned.orders.at(i);
@@ -428,7 +432,7 @@ class Planner {
   ScheduleBuilder builder_;
   std::deque<Value> values_;
   std::vector<Value*> of_node_;
-  int node_ = 0;
+  int node_ = 0, block_end_ = -1;
   std::size_t inputs_used_ = 0;
 };
 

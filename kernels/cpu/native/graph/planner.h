@@ -13,6 +13,8 @@ struct PlannedLayer {
   std::vector<std::optional<Order>> orders;
   std::vector<Argument> arguments;
   Shape result_strides;  // As the runner's problem sees them.
+  // A fused block also does the work of so many of the next nodes: layers, each the only reader of the one before.
+  int followers = 0;
 };
 
 // The host's part in planning: it selects kernels, and keeps their weights from size to size.
