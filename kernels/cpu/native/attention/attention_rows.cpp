@@ -2,6 +2,7 @@
 // are read in place, once for all the queries of the heads that share them. The running sums are
 // float64, so the error does not grow with the cache.
 #include "attention/softmax.h"
+#include "core/microkernel.h"
 
 namespace kp::KP_ISA {
 namespace {
@@ -9,6 +10,7 @@ namespace {
 using V = Vec<float>;
 constexpr int L = kLanes<float>;
 constexpr Index kKeyBlock = 64, kMostRows = 8;
+constexpr int kSet = 4;      // Queries that share the loads of a key or a value.
 constexpr int kAbreast = 4;  // Keys, after each set of which some of the next block is fetched.
 
 // The rows of a task: queries of the heads that share one head of keys.
@@ -17,41 +19,65 @@ Index rows_together(const Attention& p, Index threads) {
   return std::clamp<Index>(ceil_div(p.group() * p.queries, tasks), 1, kMostRows);
 }
 
-// Writes whole vectors. Past `count`, the last key stands in.
-void score(float* to, const float* query, Operand<float> keys, Index count, Index width, Prefetcher& prefetch) {
+template <int Width = L / 2, class Combine>
+KP_INLINE float across_lanes(V values, const Combine& combine) {
+  values = combine(values, shuffle<Interleave<L, Width, 1>>(values, values));
+  if constexpr (Width > 1) return across_lanes<Width / 2>(values, combine);
+  else return values[0];
+}
+
+// The scores of R queries, in rows of kKeyBlock. Writes whole vectors, for which the last key stands in.
+template <int R>
+void score(float* to, const float* queries, Operand<float> keys, Index count, Index width, Prefetcher& prefetch) {
+  constexpr int kKeys = R * kAbreast > kRegisters / 2 ? kAbreast / 2 : kAbreast;
   for (Index first = 0; first < count; first += L) {
-    V sum[L] = {};
-    KP_UNROLL for (int j = 0; j < L; j += kAbreast) {
-      prefetch();
-      const float* key[kAbreast];
-      KP_UNROLL for (int i = 0; i < kAbreast; ++i) key[i] = keys.data + std::min(first + j + i, count - 1) * keys.step;
+    V sums[R][L];
+    for (int j = 0; j < L; j += kKeys) {
+      if (j % kAbreast == 0) prefetch();
+      const float* key[kKeys];
+      KP_UNROLL for (int i = 0; i < kKeys; ++i) key[i] = keys.data + std::min(first + j + i, count - 1) * keys.step;
+      V sum[R][kKeys] = {};
       each_vector<float>(width, [&](Index e, auto part) KP_LAMBDA {
-        const V held = part.load(query + e);
-        KP_UNROLL for (int i = 0; i < kAbreast; ++i) sum[j + i] += held * part.load(key[i] + e);
+        V held[kKeys];
+        KP_UNROLL for (int i = 0; i < kKeys; ++i) held[i] = in_register(part.load(key[i] + e));
+        KP_UNROLL for (int r = 0; r < R; ++r) {
+          const V query = in_register(part.load(queries + r * width + e));
+          KP_UNROLL for (int i = 0; i < kKeys; ++i) sum[r][i] += query * held[i];
+        }
       });
+      KP_UNROLL for (int r = 0; r < R; ++r) {
+        KP_UNROLL for (int i = 0; i < kKeys; ++i) sums[r][j + i] = sum[r][i];
+      }
     }
-    store(to + first, lane_sums<float>(sum));
+    for (int r = 0; r < R; ++r) store(to + r * kKeyBlock + first, lane_sums<float>(sums[r]));
   }
 }
 
-// result = decay * result + weights times values
-void mix(double* result, double decay, const float* weights, Operand<float> values, Index count, Index width,
+// For each of R queries, result = decay * result + weights times values.
+template <int R>
+void mix(double* results, const double* decays, const float* weights, Operand<float> values, Index count, Index width,
          Prefetcher& prefetch) {
-  constexpr int kMostVectors = 8;
+  constexpr int kMostVectors = R == 1 ? 8 : kRegisters / 8;
   for (const Range columns : Blocks({0, width}, kMostVectors * L, L)) {
-    float sums[kMostVectors * L];
+    float sums[R][kMostVectors * L];
     with_constant<kMostVectors>(ceil_div(columns.size(), L), [&](auto nv) KP_LAMBDA {
       constexpr int NV = decltype(nv)::value;
       const Part<float> last(columns.size() - (NV - 1) * L);
-      V sum[NV] = {};
-      const float* row = values.data + columns.begin;
-      for (Index j = 0; j < count; ++j, row += values.step) {
-        if (j % kAbreast == 0) prefetch();
-        KP_UNROLL for (int v = 0; v < NV; ++v) sum[v] += weights[j] * (v + 1 < NV ? load(row + v * L) : last.load(row + v * L));
+      Tile<float, R, NV> tile;
+      for (Index j = 0; j < count; ++j) {
+        if (j % kAbreast == 0 && !columns.begin) prefetch();
+        const float* value = values.data + j * values.step + columns.begin;
+        KP_UNROLL for (int v = 0; v < NV; ++v) {
+          const V held = in_register(v + 1 < NV ? load(value + v * L) : last.load(value + v * L));
+          KP_UNROLL for (int r = 0; r < R; ++r) tile.sum[r][v] += weights[r * kKeyBlock + j] * held;
+        }
       }
-      KP_UNROLL for (int v = 0; v < NV; ++v) store(sums + v * L, sum[v]);
+      tile.each([&](int r, int v, V sum) KP_LAMBDA { store(sums[r] + v * L, sum); });
     });
-    for (Index e = columns.begin; e < columns.end; ++e) result[e] = decay * result[e] + sums[e - columns.begin];
+    for (int r = 0; r < R; ++r) {
+      double *result = results + r * width + columns.begin, decay = decays[r];
+      for (Index e = 0; e < columns.size(); ++e) result[e] = decay * result[e] + sums[r][e];
+    }
   }
 }
 
@@ -84,17 +110,14 @@ class Rows final : public Runner {
     double total = 0;
 
     // Turns scores into weights. Returns the factor by which the earlier ones have shrunk.
-    double weigh(float* scores, Index count, const float* mask) {
-      const V most = apply_mask(scores, count, mask, count);
+    double weigh(float* scores, Index count, const float* mask, Index visible) {
+      const V most = apply_mask(scores, count, mask, visible);
       const float before = largest;
-      for (int lane = 0; lane < L; ++lane) largest = std::max(largest, most[lane]);
-      const V shift = shift_for(splat(largest));
+      largest = std::max(largest, across_lanes(most, [](V a, V b) KP_LAMBDA { return larger(a, b); }));
       V sum = {};
-      exponentiate(scores, count, shift, [&](V weights) KP_LAMBDA { sum += weights; });
+      weigh_rows(scores, 0, {0, count}, {shift_for(splat(largest))}, [&](int, V weights) KP_LAMBDA { sum += weights; });
       const double decay = before == largest ? 1 : std::exp(double(before) - largest);
-      float added = 0;
-      for (int lane = 0; lane < L; ++lane) added += sum[lane];
-      total = decay * total + added;
+      total = decay * total + across_lanes(sum, [](V a, V b) KP_LAMBDA { return a + b; });
       return decay;
     }
   };
@@ -104,6 +127,7 @@ class Rows final : public Runner {
     const Index count = task.rows.size(), end = task.keys_seen();
     float* const queries = queries_.in(scratch);
     double* const results = results_.in(scratch);
+    const Blocks sets({0, count}, kSet);
     Query listed[kMostRows];
     Softmax softmax[kMostRows];
     task.list_queries(listed);
@@ -113,15 +137,20 @@ class Rows final : public Runner {
     for (Index first = 0; first < end; first += kKeyBlock) {
       const Range block{first, std::min(end, first + kKeyBlock)};
       Prefetcher prefetch = fetch_block(block.end < end ? task : next, block.end < end ? block.end : 0);
-      prefetch.spread_over(2 * count * ceil_div(block.size(), kAbreast));
+      prefetch.spread_over(2 * sets.count() * ceil_div(block.size(), kAbreast));
       const Operand<float> keys = task.keys().read(block, keys_.in(scratch)), values = task.values().read(block, values_.in(scratch));
-      for (Index i = 0; i < count; ++i) {
-        const Index seen = std::min(block.end, listed[i].keys) - first;
-        if (seen <= 0) continue;
-        float scores[kKeyBlock], room[kKeyBlock];
-        score(scores, queries + i * g.width, keys, seen, g.width, prefetch);
-        const double decay = softmax[i].weigh(scores, seen, listed[i].mask.from(first).read(seen, room));
-        mix(results + i * g.value_width, decay, scores, values, seen, g.value_width, prefetch);
+      for (const Range set : sets) {
+        const auto seen_by = [&](Index row) { return std::clamp<Index>(listed[row].keys - first, 0, block.size()); };
+        const Index seen = seen_by(set.end - 1);
+        if (!seen) continue;
+        alignas(kCacheLine) float scores[kSet * kKeyBlock], room[kKeyBlock];
+        double decays[kSet];
+        with_constant<kSet>(set.size(), [&](auto r) { score<r()>(scores, queries + set.begin * g.width, keys, seen, g.width, prefetch); });
+        for (Index i = 0, row = set.begin; row < set.end; ++i, ++row)
+          decays[i] = softmax[row].weigh(scores + i * kKeyBlock, seen, listed[row].mask.from(first).read(seen, room), seen_by(row));
+        with_constant<kSet>(set.size(), [&](auto r) {
+          mix<r()>(results + set.begin * g.value_width, decays, scores, values, seen, g.value_width, prefetch);
+        });
       }
     }
     for (Index i = 0; i < count; ++i) {

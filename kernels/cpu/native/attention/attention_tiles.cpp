@@ -14,6 +14,7 @@ constexpr int L = kLanes<float>;
 
 constexpr Index kStrip = 48;  // Whole tiles, and whole vectors.
 constexpr Index kLongestSum = 256;
+constexpr int kAbreast = kRegisters / 8;  // Rows of a softmax.
 
 // In int16, a score is off by this share of the norms of its query and key, and that is the relative
 // error of its weight. So a strip is scored in float32 where the norms multiply to more than the limit.
@@ -109,10 +110,12 @@ class Pass {
 
  private:
   void start(Range strip) {
+    const Index width = g.width;
+    const float scale = float(g.scale);
     for (Index row = strip.begin; row < strip.end; ++row) {
       float* to = s.queries.row(row);
-      const float *query = s.listed[row].q.read(g.width, to), scale = float(g.scale);
-      each_vector<float>(g.width, [&](Index e, auto part) KP_LAMBDA { store(to + e, scale * part.load(query + e)); });
+      const float* query = s.listed[row].q.read(width, to);
+      each_vector<float>(width, [&](Index e, auto part) KP_LAMBDA { store(to + e, scale * part.load(query + e)); });
     }
     for (Index row = strip.begin; row < strip.end; row += L) store(s.largest + row, splat(kMinusInfinity)), store(s.totals + row, V{});
     if (multiply_pairs_)
@@ -169,28 +172,31 @@ class Pass {
     const Matrix scores = s.scores.from(rows.begin);
     const Query* queries = s.listed + strip + rows.begin;
     float *const largest = s.largest + strip + rows.begin, *const totals = s.totals + strip + rows.begin;
+    const Index abreast = round_up(rows.size(), kAbreast), first_key = block_.keys.begin;
     V sums[L], squares[L];
     for (Index i = rows.size(); i < L; ++i) sums[i] = squares[i] = V{};
+    for (Index i = rows.size(); i < abreast; ++i) zero(scores.row(i), round_up(seen, L));
+    const float* const* masks = queries->mask.data ? masks_ + rows.begin : nullptr;
     for (Index i = 0; i < rows.size(); ++i)
-      sums[i] = apply_mask(scores.row(i), seen, queries->mask.data ? masks_[rows.begin + i] : nullptr,
-                           std::min(seen, queries[i].keys - block_.keys.begin));
-    const V before = load(largest), most = larger(before, lane_maxima(sums));
-    const V shifts = shift_for(most), decays = weight_of(before - shifts);
-    for (Index i = 0; i < rows.size(); ++i) {
-      V total = {}, square = {};
+      sums[i] = apply_mask(scores.row(i), seen, masks ? masks[i] : nullptr, std::min(seen, queries[i].keys - first_key));
+    const V before = load(largest), most = larger(before, lane_maxima(sums)), shifts = shift_for(most);
+    V decays[] = {before - shifts};
+    exponentiate(decays);
+    for (Index row = 0; row < abreast; row += kAbreast) {
+      V shift[kAbreast], square[kAbreast] = {};
+      KP_UNROLL for (int i = 0; i < kAbreast; ++i) shift[i] = splat(shifts[row + i]);
       for (Index first = 0; first < seen; first += kLongestSum) {
-        V sum = {};
-        exponentiate(scores.row(i) + first, std::min(kLongestSum, seen - first), splat(shifts[i]), [&](V weights) KP_LAMBDA {
-          sum += weights;
-          if constexpr (Rounds) square += (weights + 1e-18f) * (weights + 1e-18f);  // Never subnormal, which is slow.
+        V sum[kAbreast] = {};
+        weigh_rows(scores.row(row), scores.pitch, {first, std::min(seen, first + kLongestSum)}, shift, [&](int i, V weights) KP_LAMBDA {
+          sum[i] += weights;
+          if constexpr (Rounds) square[i] += (weights + 1e-18f) * (weights + 1e-18f);  // Never subnormal, which is slow.
         });
-        total += sum;
+        KP_UNROLL for (int i = 0; i < kAbreast; ++i) sums[row + i] = first ? sums[row + i] + sum[i] : sum[i];
       }
-      sums[i] = total;
-      if constexpr (Rounds) squares[i] = square;
+      if constexpr (Rounds) std::copy_n(square, kAbreast, squares + row);
     }
-    store(largest, most), store(totals, decays * load(totals) + lane_sums<float>(sums));
-    store(decays_ + rows.begin, decays);
+    store(largest, most), store(totals, *decays * load(totals) + lane_sums<float>(sums));
+    store(decays_ + rows.begin, *decays);
     if constexpr (Rounds) {
       const V factors = row_factors(lane_sums<float>(squares), weight_scales_ + rows.begin);
       for (Index i = 0; i < rows.size(); ++i) round_weights(scores.row(i), seen, splat(factors[i]));

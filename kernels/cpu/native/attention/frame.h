@@ -18,7 +18,7 @@ struct Values {
   void* data;
   Dtype dtype;
 
-  Values from(Index offset) const { return {data ? static_cast<char*>(data) + offset * traits(dtype).bytes : nullptr, dtype}; }
+  Values from(Index offset) const { return {data ? static_cast<char*>(data) + offset * (dtype == Dtype::float32 ? 4 : 2) : nullptr, dtype}; }
 
   KP_INLINE void copy_to(float* to, Index count) const {
     if (dtype == Dtype::float32) copy(to, static_cast<const float*>(data), count);
@@ -93,11 +93,12 @@ class Task {
 
   void list_queries(Query* to) const {
     const Index group = p_.group();
-    Index token = rows.begin / group, member = rows.begin % group;
-    for (Index row = 0; row < rows.size(); ++row) {
-      const auto of = [&](const Tensor& tensor) { return tokens(tensor, key_head_ * group + member, 0).row(token); };
-      to[row] = {of(inputs_[0]), of(inputs_[3]), of(out_), p_.causal ? std::min(p_.keys, token + 1) : p_.keys};
-      if (++member == group) member = 0, ++token;
+    for (Index first = 0; first < std::min(group, rows.size()); ++first) {
+      const auto of = [&](const Tensor& tensor) { return tokens(tensor, key_head_ * group + (rows.begin + first) % group, 0); };
+      const Tokens q = of(inputs_[0]), mask = of(inputs_[3]), out = of(out_);
+      const Index keys = p_.keys, end = rows.size(), later = p_.causal ? 1 : keys;
+      for (Index row = first, token = (rows.begin + first) / group; row < end; row += group, ++token)
+        to[row] = {q.row(token), mask.row(token), out.row(token), std::min(keys, token + later)};
     }
   }
 

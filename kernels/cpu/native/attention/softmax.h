@@ -2,18 +2,23 @@
 #pragma once
 
 #include "attention/frame.h"
+#include "core/curves.h"
 
 namespace kp::KP_ISA {
 
-// e^x for x <= 0, as 2^n times a polynomial of the rest, to within 2e-7. It is exactly 1 at zero, and
-// zero well before it would be subnormal.
-KP_INLINE Vec<float> weight_of(Vec<float> x) {
-  using V = Vec<float>;
-  constexpr float kLog2e = 1.44269504f, kRounder = 0x1.8p23f + 127;  // Leaves n's exponent field in the low bits.
-  const V shifted = x * kLog2e + kRounder, rest = x * kLog2e - (shifted - kRounder);
-  V sum = splat(0.00132647273f);
-  KP_UNROLL for (float term : {0.00967151305f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.f}) sum = sum * rest + term;
-  return x < -80.f ? V{} : sum * V(Vec<std::uint32_t>(shifted) << 23);
+// Replaces each x <= 0 by e^x. It is exactly 1 at zero, and zero well before it would be subnormal.
+template <int N>
+KP_INLINE void exponentiate(Vec<float> (&x)[N]) {
+  using namespace curves;
+  V rest[N], sum[N];
+  abreast<N>([&](int i) KP_LAMBDA {
+    const V shifted = x[i] * kLog2e + kExponentRounder;
+    const auto kept = ~(x[i] < -80.f);
+    rest[i] = in_register(kept ? x[i] * kLog2e - (shifted - kExponentRounder) : V{});
+    x[i] = in_register(kept ? V(Vec<std::uint32_t>(shifted) << 23) : V{});
+  });
+  polynomial(sum, rest, kPowerTerms);
+  abreast<N>([&](int i) KP_LAMBDA { x[i] *= sum[i]; });
 }
 
 // A NaN in `b` is passed over.
@@ -48,12 +53,14 @@ KP_INLINE Vec<float> apply_mask(float* scores, Index count, const float* mask, I
 // What is taken from the scores. A query that has seen no key must not take infinity from infinity.
 KP_INLINE Vec<float> shift_for(Vec<float> largest) { return largest == kMinusInfinity ? Vec<float>{} : largest; }
 
-// Turns scores into weights, and shows each vector of them to `observe`.
-template <class Observe>
-KP_INLINE void exponentiate(float* scores, Index count, Vec<float> shift, const Observe& observe) {
-  for (Index j = 0; j < count; j += kLanes<float>) {
-    const Vec<float> weights = weight_of(load(scores + j) - shift);
-    store(scores + j, weights), observe(weights);
+// Turns some scores of N rows into weights, and calls observe(row, weights) for each vector of them.
+template <int N, class Observe>
+KP_INLINE void weigh_rows(float* scores, Index pitch, Range some, const Vec<float> (&shifts)[N], const Observe& observe) {
+  for (float* at = scores + some.begin; at < scores + some.end; at += kLanes<float>) {
+    Vec<float> x[N];
+    KP_UNROLL for (int i = 0; i < N; ++i) x[i] = load(at + i * pitch) - shifts[i];
+    exponentiate(x);
+    KP_UNROLL for (int i = 0; i < N; ++i) store(at + i * pitch, x[i]), observe(i, x[i]);
   }
 }
 

@@ -20,15 +20,15 @@ KP_INLINE void apply(float* values, Index rows, Index columns, Index step, const
 }  // namespace
 
 void activate(Activation activation, float* values, Index rows, Index columns, Index step) {
-#define KP_CASE(name, formula) \
-  case Activation::name: return apply(values, rows, columns, step, [=](V x) KP_LAMBDA { return formula; })
+#define KP_CURVE(name) \
+  case Activation::name: return apply_abreast(values, values, rows, columns, step, [](auto& x) KP_LAMBDA { name(x); }, [](Index) {})
   switch (activation) {
-    KP_CASE(silu, silu(x));
-    KP_CASE(gelu, gelu(x));
-    KP_CASE(hardswish, hardswish(x));
-    KP_CASE(gelu_tanh, gelu_tanh(x));
-    KP_CASE(sigmoid, sigmoid(x));
-    KP_CASE(leaky_relu, x > 0.f ? x : x * activation.slope);
+    KP_CURVE(silu);
+    KP_CURVE(gelu);
+    KP_CURVE(gelu_tanh);
+    KP_CURVE(sigmoid);
+    case Activation::hardswish: return apply(values, rows, columns, step, [](V x) KP_LAMBDA { return hardswish(x); });
+    case Activation::leaky_relu: return apply(values, rows, columns, step, [=](V x) KP_LAMBDA { return x > 0.f ? x : x * activation.slope; });
     default: return;
   }
 }

@@ -35,10 +35,19 @@ KP_INLINE void apply(float* to, Source a, Source b, Index count, NextTile next, 
   });
 }
 
+template <class Function>
+KP_INLINE void apply_curve(float* to, Source a, Index count, NextTile next, const Function& function) {
+  if (!a.mask) std::fill_n(to, count, *a.data), a.data = to;
+  curves::apply_abreast(to, a.data, 1, count, 0, function,
+                        [&](Index i) KP_LAMBDA { prefetch_to_l1(next.input + i), prefetch_to_l1(next.result + i); });
+}
+
 void compute(Op op, float* to, Source first, Source second, Index count, NextTile next) {
 #define KP_CASE(name, formula) \
   case Op::name:               \
     return apply<is_slow(Op::name)>(to, first, second, count, next, [](V a, [[maybe_unused]] V b) KP_LAMBDA { return formula; })
+#define KP_CURVE(name) \
+  case Op::name: return apply_curve(to, first, count, next, [](auto& x) KP_LAMBDA { curves::name(x); })
   switch (op) {
     KP_CASE(add, a + b);
     KP_CASE(subtract, a - b);
@@ -52,10 +61,10 @@ void compute(Op op, float* to, Source first, Source second, Index count, NextTil
     KP_CASE(exp, curves::exp(a));
     KP_CASE(erf, curves::erf(a));
     KP_CASE(tanh, curves::tanh(a));
-    KP_CASE(sigmoid, curves::sigmoid(a));
-    KP_CASE(silu, curves::silu(a));
-    KP_CASE(gelu, curves::gelu(a));
-    KP_CASE(gelu_tanh, curves::gelu_tanh(a));
+    KP_CURVE(sigmoid);
+    KP_CURVE(silu);
+    KP_CURVE(gelu);
+    KP_CURVE(gelu_tanh);
     KP_CASE(hardswish, curves::hardswish(a));
     default: return;
   }
