@@ -29,7 +29,7 @@ from ._steps import CallSite
 
 _SHARED = FusedOpCache()
 _BATCH_NORM = "input running_mean running_var weight bias training"
-_LAYERS_WITH_FLOATS = ("batch_norm", "layer_norm", "hardtanh", "dropout")
+_LAYERS_WITH_FLOATS = ("batch_norm", "layer_norm", "hardtanh", "dropout", "pad", "leaky_relu")
 # Random numbers are drawn in memory order, and channels-last statistics lose digits.
 _LAYOUT_BOUND = re.compile(
     r"rand\w*_like|bernoulli|normal|poisson|gumbel_softmax|(native_)?group_norm"

@@ -155,7 +155,7 @@ class _Fuser:
         geometry: dict[str, Any] = {
             key: per_axis(call[key], axes) for key in ("stride", "dilation")
         }
-        padding, groups = call["padding"], call["groups"]
+        padding, groups = 0 if call["padding"] == "valid" else call["padding"], call["groups"]
         geometry["padding"] = padding if isinstance(padding, str) else per_axis(padding, axes)
         held = self._held(node, 2 + axes, weight=call["weight"], bias=call["bias"])
         if not held or None in geometry.values() or type(groups) is not int:

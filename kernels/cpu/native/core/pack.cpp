@@ -38,6 +38,12 @@ void pack_transposed(T* to, Index pitch, const Operand<T> from, Index rows, Inde
           if (l < width) square[l] += from.other[t].sign * down.load(term + l * from.step);
       }
       transpose<T>(square);
+      // Narrow rows without gaps, as of an image's three colours, may spill into the rows that are
+      // written next. Storing part of a vector is many times slower on some processors.
+      if (pitch == columns && columns < L && (i + L - 1) * pitch + L <= rows * pitch) {
+        KP_UNROLL for (int l = 0; l < L; ++l) store(to + (i + l) * pitch, square[l]);
+        continue;
+      }
       KP_UNROLL for (int l = 0; l < L; ++l)
         if (i + l < rows) across.store(to + (i + l) * pitch + j, square[l]);
     }
