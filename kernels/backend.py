@@ -93,6 +93,14 @@ class Backend(ABC):
     def precompile(self, problem: Problem, device: Device, kernels: Sequence[Kernel[Any]]) -> None:  # noqa: B027
         """Compiles ahead what planning these kernels would, if they are compiled at run time."""
 
+    def started(self) -> bool:
+        """Whether `device` has nothing left to load or start."""
+        return True
+
+    def may_wait(self) -> bool:
+        """Whether a result can be downloaded now. It cannot while a graph is being captured."""
+        return True
+
     def healthy(self) -> bool:
         """Whether this process can go on running kernels after one of them raised."""
         return True

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 from .. import _native
 from . import registry
 from .activations import activate
-from .backend import Backend
 from .constraints import DEFAULT
 from .devices import Device
 from .dtypes import narrow, widen
@@ -98,6 +97,10 @@ class CustomKernel(Kernel[Any]):
         return _HANDICAP * min((k.estimate_ms(problem, device) for k in usable), default=1.0)
 
     def prepare(self, problem: Problem, device: Device, constants: Constants) -> Runner:
+        if self.backend == "cuda":
+            from .cuda import users  # Loading that back end is left until it is used.
+
+            return users.runner(self.name, self._prepare, problem, constants)
         weight, bias = (None if c is None else c.copy() for c in (constants.weight, constants.bias))
         backend, inputs = registry.backend(self.backend), problem.runner_inputs
         has_weight = any(operand.name == "weight" for operand in problem.operands)
@@ -124,15 +127,14 @@ class CustomKernel(Kernel[Any]):
                 if addend is not None:
                     result += addend
             if constants.activation:
-                _activate(backend, result, constants.activation, backend.dtype(result))
+                _activate(result, constants.activation, backend.dtype(result))
             return result
 
         return run
 
 
-def _activate(backend: Backend, result: Array, activation: str, dtype: str) -> None:
-    if backend.name == "cpu" and dtype != "float16":
+def _activate(result: Array, activation: str, dtype: str) -> None:
+    if dtype != "float16":
         _native.activate(activation, dtype, result, result.size)
     else:
-        values = activate(widen(backend.download(result)), activation)
-        backend.copy(result, backend.upload(narrow(values, dtype)))
+        result[...] = narrow(activate(widen(result), activation), dtype)

@@ -54,8 +54,8 @@ class Kernel(ABC, Generic[P]):
     family: ClassVar[str]
     version: ClassVar[int] = 1
     """Raise it when the kernel's speed changes: timings of other versions are then ignored."""
-    exact: ClassVar[bool] = True
-    """Whether an output depends on its own inputs alone."""
+    exact: bool = True
+    """Whether an output depends on its own inputs alone, and an infinity stays one."""
     dtypes: ClassVar[Sequence[str]] = ("float32",)
     """The dtypes of the problems that it takes. It is never asked about another."""
     counterpart: str = ""
@@ -115,6 +115,10 @@ class Kernel(ABC, Generic[P]):
     def estimate_prepare_ms(self, problem: P, device: Device) -> float:
         """An analytic estimate of `prepare`, which a call without a plan pays as well."""
         return 0.0
+
+    def first_trial(self, problem: P, device: Device) -> P | None:
+        """If it must be checked before its first plan on a device, a cheap problem like this."""
+        return None
 
     @abstractmethod
     def prepare(self, problem: P, device: Device, constants: Constants) -> Runner:

@@ -17,7 +17,7 @@ BACKENDS = ("cpu", "cuda")
 ENTRY_POINTS = "kernelpick.kernels"
 
 observers: list[Callable[[], None]] = []
-"""Called after a user's kernel is registered."""
+"""Called after a user's kernel is registered, or a kernel fails its first check."""
 
 _added: dict[str, Kernel[Any]] = {}
 

@@ -12,9 +12,10 @@ from ..vendor.attention_call import attend, attention_error
 from . import costs, driver
 from .arrays import GpuArray
 from .base import CudaKernel
-from .cudnn import missing_torch, on_current_stream
+from .cudnn import on_current_stream
 from .interop import as_tensor
 from .maths import vendor_math
+from .versions import missing_torch
 
 
 def _tensor(array: GpuArray) -> Any:
@@ -45,7 +46,7 @@ class TorchAttention(CudaKernel[Attention]):
 
     def estimate_ms(self, problem: Attention, device: Device) -> float:
         unit = vendor_math(problem.dtype, False).unit(problem.dtype)
-        return costs.roofline_ms(device, problem.flops, unit, costs.VENDOR_SHARE, problem.nbytes)
+        return costs.vendor_ms(device, problem.flops, unit, problem.nbytes)
 
     def build(self, problem: Attention, device: Device, constants: Constants) -> Runner:
         functional = driver.torch().nn.functional

@@ -109,5 +109,11 @@ class CudaBackend(Backend):
     def stopwatch(self, plan: Callable[..., Any], operands: Sequence[GpuArray]) -> Stopwatch:
         return EventStopwatch(plan, operands)
 
+    def started(self) -> bool:
+        return driver.describe.cache_info().currsize > 0
+
+    def may_wait(self) -> bool:
+        return not driver.capturing(driver.stream())
+
     def healthy(self) -> bool:
         return driver.healthy()

@@ -1,21 +1,32 @@
-"""What all CUDA kernels share: limits, snapshots, and the order of work between streams."""
+"""What all CUDA kernels share: limits, and the steps of preparing one."""
 
+import contextlib
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Callable
 
 from ..devices import Device
 from ..dtypes import ITEMSIZE
-from ..errors import OperandError
-from ..kernel import Array, Constants, Kernel, P, Runner
+from ..errors import ProblemError
+from ..kernel import Constants, Kernel, P, Runner
 from ..operations import Matmul
 from . import costs, driver
 from .arrays import GpuArray
 from .elementwise import Epilogue, dense_copy, epilogue_of
 from .replay import remembering
+from .snapshots import Weights, on_any_stream
 
 # Called as multiply(a, b, c, epilogue), with operands as a Runner gets them.
 Multiply = Callable[[GpuArray, GpuArray, GpuArray, Epilogue], None]
+
+# A first trial is on the problem itself up to these sizes, and else on the least that is taken.
+_CHEAP_BYTES, _CHEAP_FLOPS = 16 << 20, 2e9
+_TRIAL_SIDES = (32, 256, 2048)
+
+
+def shortened(size: int, side: int) -> int:
+    """About `side`, if `size` is far more, and as aligned as `size` is."""
+    return size if size <= 2 * side else side + size % 8
 
 
 def exceeds(device: Device, shared_bytes: int = 0, blocks: int = 0) -> str | None:
@@ -36,6 +47,20 @@ class CudaKernel(Kernel[P]):
     def missing(self) -> str | None:
         return None if driver.installed("cupy") else driver.NO_CUPY
 
+    def shrunk(self, problem: P, side: int) -> P:
+        """The problem with its long axes cut to about `side`. May raise ProblemError."""
+        return problem
+
+    def first_trial(self, problem: P, device: Device) -> P | None:
+        if self.family == "vendor":
+            return None
+        if problem.nbytes > _CHEAP_BYTES or problem.flops > _CHEAP_FLOPS:
+            for side in _TRIAL_SIDES:
+                with contextlib.suppress(ProblemError):
+                    if not self.declines(smaller := self.shrunk(problem, side), device):
+                        return smaller
+        return problem
+
     @abstractmethod
     def build(self, problem: P, device: Device, constants: Constants) -> Runner:
         """As `prepare`, but the bias is already a copy. The runner keeps it alive."""
@@ -48,31 +73,7 @@ class CudaKernel(Kernel[P]):
             run = remembering(run, self.workspace(problem, device))
         if constants.weight is None and constants.bias is None:
             return run
-        return _after_snapshot(run)
-
-
-def _after_snapshot(run: Runner) -> Runner:
-    """The snapshot is only queued, so a call on another stream has to wait for it."""
-    gpu, made_on = driver.ordinal(), driver.stream()
-    if driver.capturing(made_on):
-        made = None
-    else:
-        with driver.attempt("record an event"):
-            made = driver.cupy().cuda.Event(disable_timing=True)
-            made.record(made_on)
-
-    def ordered(first: Array, second: Array, result: Array) -> Array:
-        if first.gpu != gpu:
-            rule = f"the operands are on GPU {first.gpu}, and the plan's weights on GPU {gpu}"
-            raise OperandError(f"cannot run the plan: {rule}")
-        stream = driver.stream()
-        # A graph cannot depend on work from before its capture.
-        if made is not None and stream.ptr != made_on.ptr and not driver.capturing(stream):
-            with driver.attempt("wait for the plan's weights"):
-                stream.wait_event(made)
-        return run(first, second, result)
-
-    return ordered
+        return on_any_stream(run)
 
 
 class MatmulKernel(CudaKernel[Matmul]):
@@ -80,6 +81,11 @@ class MatmulKernel(CudaKernel[Matmul]):
 
     @abstractmethod
     def multiplier(self, problem: Matmul, device: Device) -> Multiply: ...
+
+    def shrunk(self, problem: Matmul, side: int) -> Matmul:
+        m, n, k = (shortened(size, side) for size in (problem.m, problem.n, problem.k))
+        batch = min(problem.batch, max(2, 2**18 // side**2))
+        return dataclasses.replace(problem, m=m, n=n, k=k, batch=batch)
 
     def estimate_prepare_ms(self, problem: Matmul, device: Device) -> float:
         weights = problem.k * problem.n * ITEMSIZE[problem.dtype]
@@ -89,9 +95,10 @@ class MatmulKernel(CudaKernel[Matmul]):
         multiply, held = self.multiplier(problem, device), constants.weight
         if held is not None:
             axis = 2 if problem.trans_b else 1
-            held = dense_copy(held.swapaxes(1, axis)).swapaxes(1, axis)
+            stored = Weights(held.swapaxes(1, axis), constants.shared)
+            held = stored.formed(("matrices", axis), dense_copy).swapaxes(1, axis)
             held = held.broadcast((problem.batch, problem.k, problem.n))
-        constants = dataclasses.replace(constants, weight=None)
+        constants = dataclasses.replace(constants, weight=None, shared=None)
 
         def run(a: GpuArray, b: GpuArray | None, c: GpuArray) -> GpuArray:
             multiply(a, held if b is None else b, c, epilogue_of(constants))

@@ -13,10 +13,11 @@ from ..kernel import Constants, Runner
 from ..operations import Conv2d
 from . import costs
 from .arrays import GpuArray, empty
-from .base import CudaKernel
+from .base import CudaKernel, shortened
 from .driver import CHUNK_BYTES
 from .elementwise import Epilogue, epilogue_of
 from .programs import CTYPE, Long, Pointer, Program, instance
+from .snapshots import Weights
 
 # Called as convolve(x, y, epilogue), with both dense in the problem's layout.
 Convolve = Callable[[GpuArray, GpuArray, Epilogue], None]
@@ -79,8 +80,8 @@ class ConvKernel(CudaKernel[Conv2d]):
     def convolution_ms(self, problem: Conv2d, device: Device) -> float: ...
 
     @abstractmethod
-    def convolver(self, problem: Conv2d, device: Device, weight: GpuArray) -> Convolve:
-        """It must copy what it keeps of `weight`."""
+    def convolver(self, problem: Conv2d, device: Device, weights: Weights) -> Convolve:
+        """It may keep only what it has `formed` of the weights."""
 
     def _unpooled_bytes(self, problem: Conv2d) -> int:
         apart = problem.max_pool and not self.pools
@@ -106,12 +107,17 @@ class ConvKernel(CudaKernel[Conv2d]):
         pooling = costs.pass_ms(device, 2 * unpooled) if unpooled else 0.0
         return self.convolution_ms(problem, device) + pooling
 
+    def shrunk(self, problem: Conv2d, side: int) -> Conv2d:
+        images, channels, *plane = problem.input
+        height, width = (shortened(size, side) for size in plane)
+        return dataclasses.replace(problem, input=(min(images, 2), channels, height, width))
+
     def estimate_prepare_ms(self, problem: Conv2d, device: Device) -> float:
         return costs.pass_ms(device, 2 * math.prod(problem.weight) * ITEMSIZE[problem.dtype])
 
     def build(self, problem: Conv2d, device: Device, constants: Constants) -> Runner:
-        convolve = self.convolver(problem, device, constants.weight)
-        constants = dataclasses.replace(constants, weight=None)
+        convolve = self.convolver(problem, device, Weights(constants.weight, constants.shared))
+        constants = dataclasses.replace(constants, weight=None, shared=None)
         pool = _pool_program(problem.dtype).load() if self._unpooled_bytes(problem) else None
         _, filters, height, width = problem.unpooled
         inner = 1 if is_planar(problem) else filters

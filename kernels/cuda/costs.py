@@ -26,7 +26,17 @@ def pass_ms(device: Device, nbytes: float) -> float:
 
 
 def roofline_ms(device: Device, flops: float, unit: str, share: float, nbytes: float) -> float:
-    """One launch that reaches `share` of the peak of `unit`, unless memory holds it back."""
+    """One launch of ours that attains `share` of what its instructions can on `unit`."""
+    return _launch_ms(device, flops, unit, share * gpus.within_reach(device, unit), nbytes)
+
+
+def vendor_ms(device: Device, flops: float, unit: str, nbytes: float) -> float:
+    """One launch of a vendor's library, which has every instruction of the GPU."""
+    return _launch_ms(device, flops, unit, VENDOR_SHARE, nbytes)
+
+
+def _launch_ms(device: Device, flops: float, unit: str, share: float, nbytes: float) -> float:
+    """It attains `share` of the peak of `unit`, unless memory holds it back."""
     arithmetic = LAUNCH_MS + flops / (share * gpus.flops_per_ms(device, unit))
     return max(arithmetic, pass_ms(device, nbytes))
 

@@ -16,7 +16,7 @@ from ..devices import Device
 from ..dtypes import ITEMSIZE, UNIT_ROUNDOFF, accumulator
 from ..errors import DeviceError
 from ..operations import Matmul
-from . import costs, driver, gpus
+from . import costs, driver, gpus, versions
 from .arrays import GpuArray, empty
 from .base import MatmulKernel, Multiply
 from .elementwise import Epilogue, finish
@@ -48,7 +48,9 @@ _LOCK = threading.Lock()
 
 
 def library_path() -> str:
-    """Where CuPy would find cuBLAS, which is the copy already loaded if there is one."""
+    """Where CuPy would find cuBLAS, unless that may be too new for the driver."""
+    if older := versions.load_for_older_driver("cublas", "cublasLt", "cublas"):
+        return older
     with driver.attempt("load cuBLAS"):
         found = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cublas")
     return str(found.abs_path)
@@ -137,7 +139,7 @@ def gemm_ms(device: Device, extent: Extent, tf32: bool = False) -> float:
     flops = 2 * batch * costs.round_up(m, 32) * costs.round_up(n, 32) * costs.round_up(k, 8)
     nbytes = ITEMSIZE[dtype] * batch * (m * k + k * n + m * n)
     unit = vendor_math(dtype, tf32).unit(dtype)
-    return costs.roofline_ms(device, flops, unit, costs.VENDOR_SHARE, nbytes)
+    return costs.vendor_ms(device, flops, unit, nbytes)
 
 
 class Cublas(MatmulKernel):

@@ -6,10 +6,7 @@ set. TF32 follows the kernel's name. The other two follow the host's `torch.back
 
 import contextlib
 import dataclasses
-import functools
-import importlib.util
 import math
-from pathlib import Path
 from typing import Any
 
 from ..devices import Device
@@ -18,23 +15,15 @@ from ..kernel import Constants, Runner
 from ..operations import Conv3d
 from ..operations.convolution import Convolution, is_channels_last
 from ..strides import dense_strides
-from . import costs, driver
+from . import costs, cudnn_algorithms, driver
 from .arrays import GpuArray
 from .base import CudaKernel
 from .convolution import MAX_ELEMENTS, ConvKernel, Convolve
-from .cublas import vendor_error
-from .elementwise import Epilogue, dense_copy, epilogue_of, finish
+from .elementwise import Epilogue, epilogue_of, finish
 from .interop import as_tensor
-from .maths import vendor_math
-
-# What is allowed for its Winograd and FFT algorithms in float32, which it may choose unasked.
-_FAST_ALGORITHM_ERROR = 1.5e-5
-
-
-@functools.cache
-def _torch_has_cuda() -> bool:
-    found = importlib.util.find_spec("torch")
-    return bool(found and found.origin and any(Path(found.origin).parent.glob("lib/*torch_cuda.*")))
+from .maths import TF32_ROUNDOFF, vendor_math
+from .snapshots import Weights
+from .versions import missing_torch
 
 
 def _tensor(array: GpuArray, layout: str) -> Any:
@@ -43,8 +32,9 @@ def _tensor(array: GpuArray, layout: str) -> Any:
     return as_tensor(array.view(list(zip(array.shape, strides, strict=True))))
 
 
-def missing_torch() -> str | None:
-    return None if _torch_has_cuda() else "a CUDA build of torch is not installed"
+def _winograd_size(problem: Convolution) -> int:
+    geometry = problem.weight[2:], problem.stride, problem.dilation
+    return cudnn_algorithms.winograd_size(problem.dtype, *geometry)
 
 
 def on_current_stream(gpu: int, library: str = "cuDNN") -> Any:
@@ -68,6 +58,8 @@ class _Cudnn(CudaKernel[Any]):
     def __init__(self, *variant: str, tf32: bool) -> None:
         super().__init__("cudnn", *variant, *["tf32"] * tf32)
         self._tf32 = tf32
+        # cuDNN may use TF32 in one mode and not in another, so no measurement lowers this.
+        self.least_error = TF32_ROUNDOFF if tf32 else 0.0
 
     def missing(self) -> str | None:
         return super().missing() or missing_torch()
@@ -87,18 +79,17 @@ class _Cudnn(CudaKernel[Any]):
         return vendor_math(problem.dtype, self._tf32).arithmetic(problem.dtype)
 
     def error(self, problem: Convolution) -> float:
-        direct = vendor_error(problem.dtype, problem.depth, self._tf32)
-        if problem.dtype == "float64":
-            return 10 * direct
-        return max(direct, _FAST_ALGORITHM_ERROR)
+        winograd = _winograd_size(problem)
+        return cudnn_algorithms.error(problem.dtype, problem.depth, self._tf32, winograd)
 
     def convolution_ms(self, problem: Convolution, device: Device) -> float:
         unit = vendor_math(problem.dtype, self._tf32).unit(problem.dtype)
-        return costs.roofline_ms(device, problem.flops, unit, costs.VENDOR_SHARE, problem.nbytes)
+        flops = cudnn_algorithms.flops(problem.flops, unit, _winograd_size(problem))
+        return costs.vendor_ms(device, flops, unit, problem.nbytes)
 
-    def convolver(self, problem: Convolution, device: Device, weight: GpuArray) -> Convolve:
+    def convolver(self, problem: Convolution, device: Device, weights: Weights) -> Convolve:
         torch, layout = driver.torch(), problem.layout
-        weights = _tensor(dense_copy(weight, layout), layout)
+        filters = _tensor(weights.dense(layout), layout)
         padding = [before for before, _ in problem.padding]
         geometry = (padding, problem.stride, problem.dilation, problem.groups)
 
@@ -108,7 +99,7 @@ class _Cudnn(CudaKernel[Any]):
             modes = (host.benchmark, deterministic, self._tf32)
             with driver.attempt("run cuDNN"), on_current_stream(x.gpu):
                 torch.ops.aten.cudnn_convolution.out(
-                    _tensor(x, layout), weights, *geometry, *modes, out=_tensor(y, layout)
+                    _tensor(x, layout), filters, *geometry, *modes, out=_tensor(y, layout)
                 )
             finish(y, y, epilogue, 1)
 
@@ -134,8 +125,8 @@ class Cudnn3d(_Cudnn):
         return self.convolution_ms(problem, device)
 
     def build(self, problem: Conv3d, device: Device, constants: Constants) -> Runner:
-        convolve = self.convolver(problem, device, constants.weight)
-        constants = dataclasses.replace(constants, weight=None)
+        convolve = self.convolver(problem, device, Weights(constants.weight, constants.shared))
+        constants = dataclasses.replace(constants, weight=None, shared=None)
 
         def run(x: GpuArray, residual: GpuArray | None, y: GpuArray) -> GpuArray:
             convolve(x, y, epilogue_of(constants, residual))

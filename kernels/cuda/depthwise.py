@@ -12,6 +12,7 @@ from .arrays import GpuArray, quad
 from .convolution import ConvKernel, Convolve, is_planar
 from .elementwise import Epilogue, dense_copy
 from .programs import CTYPE, Divisor, Pointer, Program, Word, divisor, instance
+from .snapshots import Weights
 from .windows import Images, Sliding, Windows, grouped, images_of
 
 # A column of the filter is unrolled, and stays in registers.
@@ -57,7 +58,7 @@ class Depthwise(ConvKernel):
         flops = 2 * strips * s * (self._strip * r + 4 * loads)
         return costs.roofline_ms(device, flops, accumulator(problem.dtype), 0.7, problem.nbytes)
 
-    def convolver(self, problem: Conv2d, device: Device, weight: GpuArray) -> Convolve:
+    def convolver(self, problem: Conv2d, device: Device, weights: Weights) -> Convolve:
         planar, filters, dtype = is_planar(problem), problem.weight[0], problem.dtype
         multiplier, sliding = filters // problem.groups, Sliding.of(problem)
         down, across = sliding.counts
@@ -65,16 +66,14 @@ class Depthwise(ConvKernel):
         widest = 1 if planar or multiplier > 1 or filters % quad(dtype) else quad(dtype)
         column = (problem.weight[2], problem.stride[0], problem.dilation[0], self._strip)
         _program(dtype, planar, widest, *column).load()
-        weights = dense_copy(weight.transpose(2, 3, 1, 0))
+        taps = weights.formed("filters last", lambda each: dense_copy(each.transpose(2, 3, 1, 0)))
 
         def convolve(x: GpuArray, y: GpuArray, epilogue: Epilogue) -> None:
             addresses = math.gcd(x.address, y.address, epilogue.residual)
             width = 1 if addresses % (widest * x.itemsize) else widest
             windows = sliding.over(grouped(x, 1))
             threads = windows.count * filters // width
-            strips = Strips(
-                weights.address, threads, divisor(filters // width), divisor(multiplier)
-            )
+            strips = Strips(taps.address, threads, divisor(filters // width), divisor(multiplier))
             images = images_of(y, problem, epilogue)
             _program(dtype, planar, width, *column).cover(
                 threads, windows, strips, images, epilogue

@@ -9,8 +9,9 @@ from ..operations import Conv2d
 from . import costs
 from .arrays import GpuArray
 from .convolution import ConvKernel, Convolve, is_planar
-from .elementwise import Epilogue, dense_copy
+from .elementwise import Epilogue
 from .programs import CTYPE, Int, Long, Pointer, Program, instance
+from .snapshots import Weights
 
 _RUN = 256
 
@@ -65,13 +66,13 @@ class Direct(ConvKernel):
         unit = accumulator(problem.dtype)
         return costs.roofline_ms(device, problem.flops, unit, 0.02, 2 * problem.nbytes)
 
-    def convolver(self, problem: Conv2d, device: Device, weight: GpuArray) -> Convolve:
-        program, weights = _program(problem.dtype).load(), dense_copy(weight)
+    def convolver(self, problem: Conv2d, device: Device, weights: Weights) -> Convolve:
+        program, dense = _program(problem.dtype).load(), weights.dense()
         filters, channels, _, _ = problem.weight
 
         def convolve(x: GpuArray, y: GpuArray, epilogue: Epilogue) -> None:
             convolution = Convolution(
-                x.address, weights.address, y.address, y.size, x.steps[0], x.steps[1],
+                x.address, dense.address, y.address, y.size, x.steps[0], x.steps[1],
                 filters, filters // problem.groups, channels,
                 _axis(problem, x, 0), _axis(problem, x, 1), is_planar(problem),
             )  # fmt: skip

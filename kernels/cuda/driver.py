@@ -12,7 +12,7 @@ from typing import Any
 from ..devices import Device
 from ..dtypes import ITEMSIZE
 from ..errors import DeviceError
-from . import gpus
+from . import gpus, versions
 from .costs import round_up
 
 CHUNK_BYTES = 16
@@ -42,6 +42,7 @@ def installed(module: str) -> bool:
 def cupy() -> Any:
     if not installed("cupy"):
         raise DeviceError(f"cannot run on cuda: {NO_CUPY}")
+    versions.load_for_older_driver("cuda_nvrtc", "nvrtc")
     try:
         library = importlib.import_module("cupy")
     except ImportError as error:
@@ -49,6 +50,11 @@ def cupy() -> Any:
     if int(library.__version__.partition(".")[0]) < _OLDEST_CUPY:
         rule = f"CuPy is {library.__version__}, but must be {_OLDEST_CUPY} or later"
         raise DeviceError(f"cannot run on cuda: {rule}")
+    if versions.driver_major():
+        with attempt("load NVRTC"):
+            major, _ = library.cuda.nvrtc.getVersion()
+        if mismatch := versions.too_new("the NVRTC that CuPy found", major):
+            raise DeviceError(f"cannot run on cuda: {mismatch}")
     return library
 
 
@@ -113,8 +119,11 @@ def capturing(on: Any) -> bool:
 
 
 @functools.lru_cache(64)
-def external_stream(handle: int) -> Any:
-    """Another library's stream as CuPy's, which does not own it."""
+def external_stream(gpu: int, handle: int) -> Any:
+    """Another library's stream as CuPy's, which does not own it.
+
+    `gpu` must be current: CuPy ties the stream to that, and every GPU's default stream is 0.
+    """
     return cupy().cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
 
 
@@ -125,22 +134,23 @@ class OnGpu:
     """
 
     def __init__(self, gpu: int, torch_stream: bool = False) -> None:
-        self._device = cupy().cuda.Device(gpu)
-        self._stream = None
-        if torch_stream:
-            self._stream = external_stream(torch().cuda.current_stream(gpu).cuda_stream)
+        self._gpu, self._device = gpu, cupy().cuda.Device(gpu)
+        self._handle = torch().cuda.current_stream(gpu).cuda_stream if torch_stream else None
 
     def __enter__(self) -> None:
         self._device.__enter__()
         self._call = _CALL.set(object())
-        if self._stream is not None:
+        if self._handle is not None:
+            self._callers, self._stream = stream(), external_stream(self._gpu, self._handle)
             self._stream.__enter__()
             self._on_torch = _ON_TORCH.set(True)
 
     def __exit__(self, *error: object) -> None:
-        if self._stream is not None:
+        if self._handle is not None:
             _ON_TORCH.reset(self._on_torch)
+            # Leaving goes back to the stream of the enclosing `with`, and forgets any `use()`.
             self._stream.__exit__(*error)
+            self._callers.use()
         _CALL.reset(self._call)
         self._device.__exit__(*error)
 

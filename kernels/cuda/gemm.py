@@ -14,7 +14,7 @@ class Gemm(MatmulKernel):
 
     def __init__(self, tile: Tiling, *form: str) -> None:
         super().__init__(*form, *tile.variant)
-        self._tiling = tile
+        self._tiling, self.exact = tile, tile.math.exact
 
     def _parts(self, problem: Matmul, device: Device) -> int:
         return self._tiling.parts(Extent.of(problem), device) if self._split else 1

@@ -20,13 +20,26 @@ LIMITS = (
 )
 
 # Dense multiply-adds of one multiprocessor in one cycle, with float32 sums on the tensor cores.
-# A newer GPU takes the figures of the newest one here that is not newer than itself.
+# float64 is on the tensor cores where they take it. A GPU that is not listed takes the figures of
+# the newest one here that is not newer than itself.
 _PER_CYCLE: Mapping[int, Mapping[str, int]] = {
     75: {"float32": 64, "float64": 2, "half": 512, "tf32": 0},
-    80: {"float32": 64, "float64": 32, "half": 1024, "tf32": 512},
+    80: {"float32": 64, "float64": 64, "half": 1024, "tf32": 512},
     86: {"float32": 128, "float64": 2, "half": 512, "tf32": 256},
-    90: {"float32": 128, "float64": 64, "half": 2048, "tf32": 1024},
+    90: {"float32": 128, "float64": 128, "half": 2048, "tf32": 1024},
+    100: {"float32": 128, "float64": 64, "half": 4096, "tf32": 2048},
+    103: {"float32": 128, "float64": 2, "half": 4096, "tf32": 2048},
     120: {"float32": 128, "float64": 2, "half": 512, "tf32": 256},
+}
+
+# The share of those peaks that is open to our kernels. They multiply float64 without tensor cores,
+# and the rest with `mma.sync`, while the peaks from Hopper on need newer instructions. On sm_100
+# and sm_103, `mma.sync` is assumed to do as much in a cycle as on sm_80.
+_WITHIN_REACH: Mapping[int, Mapping[str, float]] = {
+    80: {"float64": 0.5},
+    90: {"float64": 0.5, "half": 0.62, "tf32": 0.62},
+    100: {"half": 0.25, "tf32": 0.25},
+    103: {"half": 0.25, "tf32": 0.25},
 }
 
 
@@ -52,6 +65,8 @@ DESCRIBED = (
     _published("NVIDIA L4", 89, 58, kib=99, l2=48, gib=24, mhz=2040, gb_s=300),
     _published("NVIDIA GeForce RTX 4090", 89, 128, kib=99, l2=72, gib=24, mhz=2520, gb_s=1008),
     _published("NVIDIA H100 80GB HBM3", 90, 132, kib=227, l2=50, gib=80, mhz=1980, gb_s=3350),
+    _published("NVIDIA B200", 100, 148, kib=227, l2=126, gib=180, mhz=1965, gb_s=7700),
+    _published("NVIDIA GeForce RTX 5090", 120, 170, kib=99, l2=96, gib=32, mhz=2407, gb_s=1792),
 )
 
 
@@ -72,7 +87,18 @@ def capability(device: Device) -> int:
     return int(device.isa[3:])
 
 
+def _generation(device: Device) -> int:
+    return max(known for known in _PER_CYCLE if known <= capability(device))
+
+
 def flops_per_ms(device: Device, unit: str) -> float:
     """The peak of `unit`: float32 or float64 arithmetic, or tensor cores on half or tf32."""
-    per_cycle = _PER_CYCLE[max(known for known in _PER_CYCLE if known <= capability(device))]
-    return 2.0 * per_cycle[unit] * device.threads * device.limits["clock_khz"]
+    per_cycle: float = _PER_CYCLE[_generation(device)][unit]
+    if unit in ("half", "tf32") and "GeForce" in device.processor:
+        per_cycle /= 2  # Its tensor cores run at half rate when their sums are float32.
+    return 2 * per_cycle * device.threads * device.limits["clock_khz"]
+
+
+def within_reach(device: Device, unit: str) -> float:
+    """The share of that peak that the instructions of our own kernels can attain."""
+    return _WITHIN_REACH.get(_generation(device), {}).get(unit, 1.0)

@@ -6,8 +6,9 @@ from ..operations import Conv2d
 from . import costs, cublas
 from .arrays import GpuArray
 from .convolution import MAX_ELEMENTS, ConvKernel, Convolve, images_per_pass, in_passes, is_planar
-from .elementwise import Epilogue, dense_copy, finish
+from .elementwise import Epilogue, finish
 from .maths import vendor_math
+from .snapshots import Weights
 from .windows import Sliding, extent_of, grouped
 
 
@@ -72,15 +73,15 @@ class Im2col(ConvKernel):
         lowering = costs.pass_ms(device, problem.input[0] * self._image_bytes(problem))
         return lowering + cublas.gemm_ms(device, extent_of(problem, problem.depth), self._tf32)
 
-    def convolver(self, problem: Conv2d, device: Device, weight: GpuArray) -> Convolve:
+    def convolver(self, problem: Conv2d, device: Device, weights: Weights) -> Convolve:
         cublas.load()
         sliding, groups, planar = Sliding.of(problem, True), problem.groups, is_planar(problem)
         pointwise = _is_pointwise(problem)
         if pointwise:
-            filters = dense_copy(weight).reshape(groups, -1, problem.depth)
+            filters = weights.dense().reshape(groups, -1, problem.depth)
         else:
             sliding.lower_program().load()
-            filters = sliding.filter_matrix(weight, groups)
+            filters = sliding.filter_matrix(weights, groups)
 
         def convolve(x: GpuArray, y: GpuArray, epilogue: Epilogue) -> None:
             images, results = x.shape[0], _flat(y, groups, planar)

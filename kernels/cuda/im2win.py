@@ -18,6 +18,7 @@ from .elementwise import Epilogue
 from .im2col import lowered_bytes, pass_images, too_large
 from .implicit_gemm import WindowProduct
 from .programs import CTYPE, Divisor, Program, Word, divisor, instance
+from .snapshots import Weights
 from .tiling import Extent, Matrices, Source, Tiling, matrices
 from .windows import Images, Sliding, Windows, extent_of, filter_matrix, grouped, images_of
 
@@ -46,15 +47,15 @@ class Im2win(ConvKernel):
 
     def __init__(self, form: str, tile: Tiling) -> None:
         super().__init__(form, *tile.variant)
-        self._tiling = tile
+        self._tiling, self.exact = tile, tile.math.exact
 
     def _extent(self, problem: Conv2d) -> Extent:
         return extent_of(problem, problem.weight[3] * _columns(problem, 1, 1).padded_depth)
 
-    def _filters(self, problem: Conv2d, weight: GpuArray) -> GpuArray:
+    def _filters(self, problem: Conv2d, weights: Weights) -> GpuArray:
         line = _columns(problem, 1, 1)
         depth = self._extent(problem).depth
-        return filter_matrix(weight, problem.groups, depth, line.channels, line.padded_depth)
+        return filter_matrix(weights, problem.groups, depth, line.channels, line.padded_depth)
 
     def refuses(self, problem: Conv2d, device: Device) -> str | None:
         if problem.weight[3] <= problem.stride[1] or problem.dilation[1] > 1:
@@ -91,7 +92,7 @@ class InGlobalMemory(Im2win):
         product = self._tiling.estimate_ms(self._extent(problem), device, problem.nbytes + nbytes)
         return costs.pass_ms(device, nbytes) + product
 
-    def convolver(self, problem: Conv2d, device: Device, weight: GpuArray) -> Convolve:
+    def convolver(self, problem: Conv2d, device: Device, weights: Weights) -> Convolve:
         tensor, groups = self._tensor(problem), problem.groups
         # The tensor is a channels-last image in its own right, under a filter of one row.
         sliding = Sliding(
@@ -101,7 +102,7 @@ class InGlobalMemory(Im2win):
         product = WindowProduct(self._tiling, sliding, is_planar(problem))
         tensor.lower_program().load()
         product.program().load()
-        filters = self._filters(problem, weight)
+        filters = self._filters(problem, weights)
 
         def convolve(x: GpuArray, y: GpuArray, epilogue: Epilogue) -> None:
             lines = tensor.lower(grouped(x, groups)).reshape(groups, x.shape[0], *tensor.counts, -1)
@@ -150,10 +151,10 @@ class InSharedMemory(Im2win):
         extent = self._extent(problem)._replace(rows=rows, depth=depth)
         return tile.estimate_ms(extent, device, problem.nbytes)
 
-    def convolver(self, problem: Conv2d, device: Device, weight: GpuArray) -> Convolve:
+    def convolver(self, problem: Conv2d, device: Device, weights: Weights) -> Convolve:
         lines, tile, groups = self._lines(problem), self._tiling, problem.groups
         _shared_program(tile, problem.dtype, lines.source(), lines.planar).load()
-        filters, fresh = self._filters(problem, weight), tile.rows - self._reach(problem)
+        filters, fresh = self._filters(problem, weights), tile.rows - self._reach(problem)
         filter_tiles = ceil_div(filters.shape[1], tile.columns)
         line_tiles = ceil_div(problem.input[0] * lines.counts[0] * lines.counts[1], fresh)
         depths, tiles = (lines.depth, lines.padded_depth), (filter_tiles, line_tiles)

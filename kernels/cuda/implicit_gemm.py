@@ -10,6 +10,7 @@ from .arrays import GpuArray
 from .convolution import ConvKernel, Convolve, is_planar
 from .elementwise import Epilogue
 from .programs import Program
+from .snapshots import Weights
 from .tiling import Extent, Target, Tiling, gemm_program, matrices, matrix_source
 from .windows import Sliding, extent_of, grouped
 
@@ -63,7 +64,7 @@ class ImplicitGemm(ConvKernel):
 
     def __init__(self, tile: Tiling, *form: str) -> None:
         super().__init__(*form, *tile.variant)
-        self._tiling = tile
+        self._tiling, self.exact = tile, tile.math.exact
 
     def _extent(self, problem: Conv2d) -> Extent:
         return extent_of(problem, Sliding.of(problem, self._dense).depth)
@@ -89,11 +90,11 @@ class ImplicitGemm(ConvKernel):
         gathering = 1.0 if Sliding.of(problem).is_aligned() else _GATHER_COST
         return gathering * self._tiling.estimate_ms(extent, device, problem.nbytes, parts)
 
-    def convolver(self, problem: Conv2d, device: Device, weight: GpuArray) -> Convolve:
+    def convolver(self, problem: Conv2d, device: Device, weights: Weights) -> Convolve:
         sliding, groups = Sliding.of(problem, self._dense), problem.groups
         product = WindowProduct(self._tiling, sliding, is_planar(problem))
         product.program().load()
-        filters, parts = sliding.filter_matrix(weight, groups), self._parts(problem, device)
+        filters, parts = sliding.filter_matrix(weights, groups), self._parts(problem, device)
         return lambda x, y, epilogue: product.run(grouped(x, groups), filters, y, epilogue, parts)
 
 

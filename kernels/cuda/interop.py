@@ -57,11 +57,14 @@ def lend(array: GpuArray, like: Any) -> Any:
         return array
     if _is_tensor(like):
         return as_tensor(array)
+    return as_cupy(array, like.dtype if _spelled(like.dtype) == array.dtype else array.dtype)
+
+
+def as_cupy(array: GpuArray, dtype: Any) -> Any:
     cupy = driver.cupy()
     low, high = array.bounds()
     memory = cupy.cuda.UnownedMemory(low, high - low, array.owner, array.gpu)
     first = cupy.cuda.MemoryPointer(memory, array.address - low)
-    dtype = like.dtype if _spelled(like.dtype) == array.dtype else array.dtype
     return cupy.ndarray(array.shape, dtype, first, array.strides)
 
 

@@ -28,7 +28,12 @@ class Math:
     dtypes: tuple[str, ...]
     tensor_unit: str | None
     share: float
-    """The share of its unit's peak that estimates assume for a large tile."""
+    """The share of what its instructions can attain that estimates assume for a large tile."""
+
+    @property
+    def exact(self) -> bool:
+        """The tail of an infinity is NaN, where one product would give an infinity."""
+        return self.name != "tf32x3"
 
     def unit(self, dtype: str) -> str:
         return self.tensor_unit or accumulator(dtype)

@@ -59,6 +59,7 @@ def _split_bytes(p: Matmul) -> int:
 class SplitPrecision(MatmulKernel):
     family = "gemm"
     replays = False
+    exact = TF32X3.exact
 
     def declines(self, problem: Matmul, device: Device) -> str | None:
         if min(problem.m, problem.n, problem.k) < _LEAST_SIZE:

@@ -10,6 +10,7 @@ from .arrays import GpuArray, chunk, empty, zeros
 from .costs import ceil_div, round_up
 from .elementwise import Epilogue, copy
 from .programs import CTYPE, Divisor, Int, Long, Pointer, Program, Word, divisor, instance
+from .snapshots import Weights
 from .tiling import Extent, Source
 
 
@@ -127,10 +128,10 @@ class Sliding(NamedTuple):
         self.lower_program(x.address).cover(threads, windows, to)
         return matrix
 
-    def filter_matrix(self, weight: GpuArray, groups: int) -> GpuArray:
+    def filter_matrix(self, weights: Weights, groups: int) -> GpuArray:
         """A copy of the weights as (group, filter, padded depth)."""
         tap = self.tap_channels
-        return filter_matrix(weight, groups, self.padded_depth, self.taps[1] * tap, tap)
+        return filter_matrix(weights, groups, self.padded_depth, self.taps[1] * tap, tap)
 
 
 @functools.cache
@@ -138,14 +139,18 @@ def _lower_program(dtype: str, source: Source) -> Program:
     return Program("lower.cu", instance("Lower", CTYPE[dtype], source.type), (Windows, Lowered))
 
 
-def filter_matrix(weight: GpuArray, groups: int, depth: int, row: int, column: int) -> GpuArray:
+def filter_matrix(weights: Weights, groups: int, depth: int, row: int, column: int) -> GpuArray:
     """(group, filter, depth), with taps `row` and `column` elements apart and zeros between."""
-    shape = (groups, weight.shape[0] // groups, depth)
-    gaps = math.prod(shape) > weight.size
-    matrix = (zeros if gaps else empty)(shape, weight.dtype)
-    strides = (step * weight.itemsize for step in (depth, 1, row, column))
-    copy(matrix.view(list(zip(weight.shape, strides, strict=True))), weight)
-    return matrix
+
+    def spread(weight: GpuArray) -> GpuArray:
+        shape = (groups, weight.shape[0] // groups, depth)
+        gaps = math.prod(shape) > weight.size
+        matrix = (zeros if gaps else empty)(shape, weight.dtype)
+        strides = (step * weight.itemsize for step in (depth, 1, row, column))
+        copy(matrix.view(list(zip(weight.shape, strides, strict=True))), weight)
+        return matrix
+
+    return weights.formed(("filter matrix", groups, depth, row, column), spread)
 
 
 def grouped(images: GpuArray, groups: int) -> GpuArray:

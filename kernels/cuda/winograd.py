@@ -17,6 +17,7 @@ from .driver import CHUNK_BYTES
 from .elementwise import NO_EPILOGUE, Epilogue, dense_copy, finish, finish_ms
 from .maths import HALVES, MMA, SIMT, TF32, TF32X3, Math, vendor_math
 from .programs import CTYPE, Divisor, Int, Long, Pointer, Program, Word, divisor, instance
+from .snapshots import Weights
 from .tiling import Extent, Tiling
 from .windows import Images, Sliding, Windows, grouped, images_of
 
@@ -179,15 +180,19 @@ class Fused(Winograd):
         records = (Windows, Schedule, Images, Epilogue)
         return _program(kind, self._outputs, records, self._shared_bytes(patch))
 
-    def convolver(self, problem: Conv2d, device: Device, weight: GpuArray) -> Convolve:
+    def convolver(self, problem: Conv2d, device: Device, weights: Weights) -> Convolve:
         patch, parts = self._patch(problem, device), self._parts(problem, device)
         sliding, patches = self._sliding(problem, *patch[1:]), self._patches(problem, patch)
         self._fused_program(problem, patch, sliding.is_aligned()).load()
         tiles, steps = ceil_div(problem.weight[0], self._width), self._steps(problem)
         step = (self._chunks, chunk(problem.dtype))
-        plain = self._filters(weight, tiles * self._width, steps * math.prod(step))
-        plain = plain.reshape(self._positions, tiles, self._width, steps, *step)
-        weights = dense_copy(plain.transpose(1, 3, 0, 4, 2, 5))
+
+        def in_blocks(weight: GpuArray) -> GpuArray:
+            plain = self._filters(weight, tiles * self._width, steps * math.prod(step))
+            plain = plain.reshape(self._positions, tiles, self._width, steps, *step)
+            return dense_copy(plain.transpose(1, 3, 0, 4, 2, 5))
+
+        blocks = weights.formed(("fused", self._outputs, self._width, self._chunks), in_blocks)
         counts = divisor(tiles), divisor(patches), steps, ceil_div(steps, parts)
 
         def convolve(x: GpuArray, y: GpuArray, epilogue: Epilogue) -> None:
@@ -200,7 +205,7 @@ class Fused(Winograd):
             self._fused_program(problem, patch, sliding.is_aligned(x.address)).launch(
                 tiles * patches * parts,
                 sliding.over(grouped(x, 1))._replace(count=patches),
-                Schedule(weights.address, y.size, *counts, self._positions),
+                Schedule(blocks.address, y.size, *counts, self._positions),
                 images_of(to, problem, fused, self._outputs),
                 fused,
             )
@@ -293,7 +298,7 @@ class Staged(Winograd):
         else:
             cublas.gemm(a, b, c, (False, trans_b))
 
-    def convolver(self, problem: Conv2d, device: Device, weight: GpuArray) -> Convolve:
+    def convolver(self, problem: Conv2d, device: Device, weights: Weights) -> Convolve:
         sliding, planar, m = self._sliding(problem), is_planar(problem), self._outputs
         form = (CTYPE[problem.dtype], m, planar)
         forward = _program(instance("InputStage", *form), m, (Windows, Transformed)).load()
@@ -304,7 +309,9 @@ class Staged(Winograd):
         else:
             cublas.load()
         positions, _, filters, channels, _ = self._extent(problem, 1)
-        weights = self._filters(weight, filters, channels)
+        matrices = weights.formed(
+            ("staged", m), lambda each: self._filters(each, filters, channels)
+        )
 
         def convolve(x: GpuArray, y: GpuArray, epilogue: Epilogue) -> None:
             windows, tiles = sliding.over(grouped(x, 1)), self._extent(problem, x.shape[0]).rows
@@ -314,9 +321,9 @@ class Staged(Winograd):
             )
             forward.cover(tiles * channels, windows, _transformed(inputs))
             if planar:
-                self._multiply(weights, inputs, sums, trans_b=False)
+                self._multiply(matrices, inputs, sums, trans_b=False)
             else:
-                self._multiply(inputs, weights.swapaxes(1, 2), sums, trans_b=True)
+                self._multiply(inputs, matrices.swapaxes(1, 2), sums, trans_b=True)
             images = images_of(y, problem, epilogue, m)
             back.cover(tiles * filters, windows, _transformed(sums), images, epilogue)
 

@@ -16,7 +16,7 @@ Reason Constraints::exclusion(const Kernel& kernel, const Problem& problem, cons
   if (kernel.backend != device.backend) return "it runs on " + kernel.backend + ", not on " + device.name;
   if (!kernel.dtypes.has(problem.dtype)) return std::string("it does not take ") + traits(problem.dtype).name;
   if (Reason reason = kernel.declines(problem, device)) return reason;
-  if (exact && !kernel.exact) return "it mixes the inputs of different outputs, which exact=True forbids";
+  if (exact && !kernel.exact) return "it mixes the inputs of different outputs or turns an infinity into NaN, which exact=True forbids";
   if (const double error = kernel.error(problem), budget = error_budget(problem); error > budget)
     return {"its error of up to %.1e exceeds max_error=%g", error, budget};
   if (max_workspace)

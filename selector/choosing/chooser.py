@@ -14,6 +14,7 @@ from ...kernels.operations import OPERATIONS
 from ...kernels.problems import Problem
 from ..store.records import Timing
 from .choice import Alternative, Choice
+from .first_use import FAILED
 from .frozen import Frozen
 from .state import DeviceState, is_here, warn
 
@@ -101,7 +102,9 @@ class Chooser:
             return
         reason = None
         if not frozen.covers(self.device):
-            if not self.device.imported and is_here(self.device):
+            # A select must not start a GPU's driver: the service makes it on its event loop.
+            started = not self.device.imported and registry.backend(self.device.backend).started()
+            if started and is_here(self.device):
                 reason = f"it was frozen for {frozen.device.name}"
         elif self._exclusion(name, problem, request):
             reason = self._exclusion(name, problem, None)
@@ -149,6 +152,8 @@ class Chooser:
 
 def _lacking(kernel: Kernel[Any], device: Device) -> str | None:
     """What this installation lacks to run it, which says nothing of another machine's GPU."""
+    if failed := FAILED.get((device.name, kernel.name)):
+        return failed
     missing = kernel.missing()
     return missing if missing and (device.backend == "cpu" or is_here(device)) else None
 

@@ -16,7 +16,6 @@ from ...kernels.errors import DataError, DeviceError
 from ...kernels.fields import Fields
 from ...kernels.operations import checked_problem
 from ...kernels.problems import Problem
-from ..models.model import Model
 from ..store.location import default_location
 from ..store.records import Rule, Timing, Timings
 from .choice import Choice
@@ -25,6 +24,7 @@ from .frozen import Frozen, frozen_by_environment
 from .state import DeviceState, existing_store, open_store, read_state, warn
 
 if TYPE_CHECKING:
+    from ..models.model import Model
     from ..store.database import Store
 
 CACHED_CHOICES = 8192  # For each device.
@@ -52,7 +52,7 @@ class Selector:
         _SELECTORS.add(self)
 
     @classmethod
-    def from_model(cls, model: Model) -> "Selector":
+    def from_model(cls, model: "Model") -> "Selector":
         """A selector that has no database, and answers for the model's device."""
         selector = cls()
         selector.location, selector._given = None, model
@@ -123,7 +123,7 @@ class Selector:
             raise DataError("cannot store anything: this selector has no database")
         return open_store(self.location)
 
-    def model(self, device: DeviceLike = None) -> Model | None:
+    def model(self, device: DeviceLike = None) -> "Model | None":
         """The model in force, which may be another device's."""
         return self._chooser(device).state.model
 
@@ -185,6 +185,11 @@ class Selector:
             removed = store.change_rules(state.device, add, remove)
             self._install(dataclasses.replace(state, rules=store.rules(state.device.name)))
             return removed
+
+    def remember(self, device: Device, problem: Problem, timings: list[Timing]) -> None:
+        """Answers from new timings at once, without storing them."""
+        with self._lock:
+            self._chooser(device).remember(problem, timings)
 
     def record(self, device: Device, problem: Problem, timings: list[Timing]) -> None:
         """Answers from new timings at once, and stores them if the database allows."""

@@ -11,12 +11,12 @@ from ...kernels import registry
 from ...kernels.devices import Device
 from ...kernels.errors import DataError, DeviceError, KernelpickWarning
 from ...kernels.problems import Problem
-from ..models import shipped
-from ..models.model import Model
 from ..store.records import Rule, Timing
 from ..text.terminal import printable
 
+# Models are imported where one is read: they need msgspec, which the GPU check does without.
 if TYPE_CHECKING:
+    from ..models.model import Model
     from ..store.database import Store
 
 
@@ -27,7 +27,7 @@ class DeviceState:
     device: Device
     timings: dict[Problem, list[Timing]] = field(default_factory=dict)
     rules: Sequence[Rule] = ()
-    model: Model | None = None
+    model: "Model | None" = None
 
 
 def warn(message: str) -> None:
@@ -64,8 +64,10 @@ def read_state(store: "Store | None", device: Device) -> DeviceState:
     return DeviceState(device, timings, store.rules(device.name), model_for(store, device))
 
 
-def own_model(store: "Store", device: str) -> tuple[int, Model] | None:
+def own_model(store: "Store", device: str) -> "tuple[int, Model] | None":
     """The newest stored version that is active and whole."""
+    from ..models.model import Model
+
     for stored in store.models(device):
         if stored.active:
             try:
@@ -79,7 +81,7 @@ def own_model(store: "Store", device: str) -> tuple[int, Model] | None:
     return None
 
 
-def model_for(store: "Store | None", device: Device, stored_own: bool = True) -> Model | None:
+def model_for(store: "Store | None", device: Device, stored_own: bool = True) -> "Model | None":
     """The device's own model, or else that of the device most like it."""
     if store and stored_own and (own := own_model(store, device.name)):
         return own[1]
@@ -94,7 +96,9 @@ def model_for(store: "Store | None", device: Device, stored_own: bool = True) ->
     return min(models, key=lambda model: _distance(model.device, device), default=None)
 
 
-def _shipped_models() -> Iterator[Model]:
+def _shipped_models() -> Iterator["Model"]:
+    from ..models import shipped
+
     for path in shipped.model_files():
         try:
             yield shipped.read_model(path)

@@ -2,6 +2,8 @@
 
 #include <fnmatch.h>
 
+#include <algorithm>
+
 namespace kp {
 namespace {
 
@@ -26,6 +28,14 @@ Reason unvouched(const Candidate& candidate, const Problem& problem, const Const
   const double needed = measured ? *timing->workspace_bytes : *candidate.workspace * problem.bytes;
   if (needed <= *constraints.max_workspace) return {};
   return {"its workspace of up to %.0f bytes exceeds max_workspace=%.15g", needed, *constraints.max_workspace};
+}
+
+// A GPU library's bound covers the worst algorithm that it may choose. Where it has been measured on
+// the problem, the error of the one that it does choose counts instead, with room for other data.
+bool is_vouched_for(const Candidate& candidate, double budget, const Timing* timing) {
+  const Kernel& kernel = *candidate.kernel;
+  if (!timing || !timing->error || kernel.backend == "cpu" || kernel.family != "vendor" || kernel.exact) return false;
+  return std::max(2 * *timing->error, candidate.least_error) <= budget;
 }
 
 }  // namespace
@@ -84,7 +94,9 @@ Reason Eligibility::exclusion(const Candidate& candidate, const Problem& problem
   }
   if (!candidate.barred.empty()) return candidate.barred;
   if (device.imported()) return unvouched(candidate, problem, request.constraints, timing);
-  return request.constraints.exclusion(*candidate.kernel, problem, device);
+  Constraints constraints = request.constraints;
+  if (timing && is_vouched_for(candidate, constraints.error_budget(problem), timing)) constraints.max_error = kAnyError.max_error;
+  return constraints.exclusion(*candidate.kernel, problem, device);
 }
 
 }  // namespace kp

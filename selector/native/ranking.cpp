@@ -25,6 +25,17 @@ void add_new(std::vector<Entry>& entries, const std::vector<Entry>& more) {
     if (!find(entries, *entry.kernel)) entries.push_back(entry);
 }
 
+// The estimates of a GPU's kernels are untested. So the best vendor kernel goes ahead of every
+// kernel whose lead over it could be their error.
+void prefer_vendor(std::vector<Entry>& sorted, const Eligibility& eligibility) {
+  constexpr double kSureLead = 2;
+  const auto is_vendor = [&](const Entry& entry) { return eligibility.find(*entry.kernel)->kernel->family == "vendor"; };
+  const auto vendor = std::find_if(sorted.begin(), sorted.end(), is_vendor);
+  if (vendor == sorted.end()) return;
+  const auto unsure = std::find_if(sorted.begin(), vendor, [&](const Entry& entry) { return kSureLead * *entry.ms > *vendor->ms; });
+  std::rotate(unsure, vendor, vendor + 1);
+}
+
 }  // namespace
 
 Ranking::Ranking(const Chooser& chooser, const Problem& problem, Request request, Facts facts)
@@ -184,6 +195,7 @@ std::vector<Entry> Ranking::estimated() const {
       entries.push_back({&candidate.name, ms + preparing_ms(&candidate), Source::heuristic});
     }
   sort_by_time(entries);
+  if (eligibility_.device.backend != "cpu") prefer_vendor(entries, eligibility_);
   return entries;
 }
 

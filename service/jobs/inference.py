@@ -21,6 +21,7 @@ from ...kernels.operations import OPERATIONS, make_plan
 from ...kernels.operations.signature import ArrangedProblem, Call, InputError, weight_name
 from ...kernels.plans import Plan
 from ...kernels.problems import Problem, Values
+from ...selector.choosing.first_use import failure, select_to_run
 from ...selector.store import weights
 from ...selector.store.weights import Arrays
 from ..http.messages import VERSION, RunParameters, RunRequest, Tensors, run_parameters, run_request
@@ -135,12 +136,14 @@ class Inference:
         asked = math.inf if given.max_workspace is None else given.max_workspace
         workspace = int(min(asked, self._settings.max_tensor_bytes))
         constraints = Constraints(workspace, given.max_error, given.exact)
+        selector = self._selectors.find_or_probe(device.backend).selector
         if given.kernel is None:
-            selector = self._selectors.find_or_probe(device.backend).selector
-            choice = selector.select(problem, device, constraints, one_shot=given.weights is None)
+            one_shot = given.weights is None
+            choice = select_to_run(selector, problem, device, constraints, one_shot=one_shot)
             return registry.kernel(choice.kernel), choice.source
         kernel = registry.kernel(given.kernel)
-        if reason := kernel.missing() or constraints.exclusion(kernel, problem, device):
+        reason = kernel.missing() or constraints.exclusion(kernel, problem, device)
+        if reason := reason or failure(selector, kernel, problem, device):
             raise NoKernelError(f"cannot run {problem.op} with kernel={kernel.name}: {reason}")
         return kernel, None
 

@@ -26,6 +26,7 @@ from .kernels.operations.matmul.broadcasting import Broadcast, broadcast
 from .kernels.plans import Plan, borrow_out
 from .kernels.problems import PaddingLike, PairLike, Problem, Shape
 from .kernels.strides import dense_strides, has_strides, is_transposed, layout_of
+from .selector.choosing import first_use
 from .selector.choosing.dispatch import default_selector
 
 # Making these costs more than a small product does. A plan for a GPU belongs to that one GPU.
@@ -48,6 +49,7 @@ def candidates(
         name
         for name, kernel in registry.kernels(here.backend, problem.op).items()
         if not (kernel.missing() or constraints.exclusion(kernel, problem, here))
+        and (here.name, name) not in first_use.FAILED
     ]
 
 
@@ -277,10 +279,16 @@ def _kernel_for(
     problem: Problem, device: Device, constraints: Constraints, name: str | None, one_shot: bool
 ) -> Kernel[Any]:
     if name is None:
-        choice = default_selector().select(problem, device, constraints, one_shot=one_shot)
+        select = default_selector().select
+        if device.backend != "cpu":
+            select = functools.partial(first_use.select_to_run, default_selector())
+        choice = select(problem, device, constraints, one_shot=one_shot)
         return registry.kernel(choice.kernel)
     kernel = registry.kernel(name)
-    if reason := kernel.missing() or constraints.exclusion(kernel, problem, device):
+    reason = kernel.missing() or constraints.exclusion(kernel, problem, device)
+    if not reason and device.backend != "cpu":
+        reason = first_use.failure(default_selector(), kernel, problem, device)
+    if reason:
         raise NoKernelError(f"cannot run {problem.op} with kernel={name}: {reason}")
     return kernel
 

@@ -4,26 +4,14 @@ import numpy as np
 import pytest
 import zoo
 
+import kernelpick as kp
+from kernelpick.kernels import registry
 from kernelpick.kernels.cuda import driver
-from kernelpick.kernels.errors import NoKernelError
+from kernelpick.kernels.errors import NoKernelError, OperandError
 from kernelpick.kernels.operations import Conv2d, Matmul
 from kernelpick.kernels.operations.conv2d.reference import conv2d_reference
 
 TILED = "cuda.gemm.simt.64x64"
-
-
-@pytest.fixture
-def api(gpu, tmp_path, monkeypatch):
-    """With no stored state. The GPU check runs where the selector cannot be imported."""
-    monkeypatch.setenv("KERNELPICK_HOME", str(tmp_path))
-    monkeypatch.delenv("KERNELPICK_DB", raising=False)
-    try:
-        from kernelpick import api
-    except ImportError as error:
-        pytest.skip(f"it needs an installed package: {error}")
-    api.default_selector.cache_clear()
-    yield api
-    api.default_selector.cache_clear()
 
 
 def integers(*shape):
@@ -102,3 +90,57 @@ def test_a_pytorch_model_runs_on_the_gpu(api, hardware):
 def test_a_described_gpu_is_answered_for_by_name(api):
     choice = api.default_selector().select(Matmul(4096, 4096, 4096), zoo.TURING.name)
     assert (choice.kernel in zoo.KERNELS, choice.source) == (True, "heuristic")
+
+
+@pytest.fixture
+def register(api, monkeypatch):
+    monkeypatch.setattr(registry, "_added", {})
+    yield lambda op: kp.register_kernel("mine", op, backend="cuda")
+    for cache in (registry.kernels, registry.all_kernels):
+        cache.cache_clear()
+
+
+def on_gpu(library, values):
+    if library == "cupy":
+        return driver.cupy().asarray(values)
+    return driver.torch().as_tensor(driver.torch().from_numpy(values), device="cuda")
+
+
+def on_host(array):
+    return array.get() if hasattr(array, "get") else array.cpu().numpy()
+
+
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_a_user_s_convolution_gets_cupy_arrays_and_our_epilogue(library, register):
+    cupy, problem = driver.cupy(), Conv2d((1, 4, 5, 6), (8, 4, 3, 3), padding=1)
+
+    @register("conv2d")
+    def prepare(problem, weight):
+        def run(x):
+            assert isinstance(x, cupy.ndarray) and isinstance(weight, cupy.ndarray)
+            return cupy.asarray(conv2d_reference(problem, x.get(), weight.get()).astype(np.float32))
+
+        return run
+
+    values = [integers(*shape) for shape in (problem.input, problem.weight, (8,), problem.output)]
+    x, weight, bias, residual = (on_gpu(library, array) for array in values)
+    plan = kp.plan(problem, weight, bias, "cuda.custom.mine", activation="relu")
+    weight.set(0 * values[1]) if library == "cupy" else weight.zero_()
+    y = plan(x, residual=residual)
+    assert type(y) is type(x)
+    expected = np.maximum(conv2d_reference(problem, *values[:3]) + values[3], 0)
+    np.testing.assert_array_equal(on_host(y), expected)
+
+
+def test_a_user_s_product_gets_cupy_arrays_and_its_result_is_checked(register):
+    cupy, kinds = driver.cupy(), [np.float32, np.float64]
+
+    @register("matmul")
+    def prepare(problem):
+        return lambda a, b: cupy.asarray((a.get() @ b.get()).astype(kinds.pop(0)))
+
+    a, b, bias = integers(2, 5, 8), integers(8, 4), integers(4)
+    plan = kp.plan(Matmul(5, 4, 8, 2), cupy.asarray(b), cupy.asarray(bias), "cuda.custom.mine")
+    np.testing.assert_array_equal(plan(cupy.asarray(a)).get(), a @ b + bias)
+    with pytest.raises(OperandError, match=r"returned float64 of shape \(2, 5, 4\), not float32"):
+        plan(cupy.asarray(a))

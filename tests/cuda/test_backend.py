@@ -70,6 +70,22 @@ def test_a_call_is_one_launch_on_the_caller_s_stream(library, world):
     assert driver.stream().ptr == 0
 
 
+def test_a_call_with_tensors_leaves_cupy_s_stream_as_it_was(gpu):
+    cupy, plan = driver.cupy(), make_plan(TILED, PROBLEM, gpu)
+    default, stream = driver.stream(), cupy.cuda.Stream().use()
+    try:
+        plan(on_torch(A), on_torch(B))
+        assert driver.stream() is stream
+    finally:
+        default.use()
+
+
+def test_tensors_on_the_default_streams_of_two_gpus(world):
+    for number in (80, 90, 80):
+        with driver.OnGpu(number, torch_stream=True):
+            assert (driver.ordinal(), driver.stream().ptr) == (number, 0)
+
+
 def test_a_repeated_call_reuses_its_launch_and_no_other_call_does(gpu, monkeypatch):
     plan, multiply, worked_out = make_plan(TILED, PROBLEM, gpu), tiling.Tiling.multiply, []
     monkeypatch.setattr(
@@ -92,15 +108,6 @@ def test_a_repeated_call_follows_its_workspace(gpu):
     other = arrays.zeros((call.kernel.workspace(call.problem, gpu) // 4,), "float32")
     np.testing.assert_array_equal(call(), first)
     assert not BACKEND.download(other).any()
-
-
-def test_a_call_on_another_stream_waits_for_the_snapshot(world):
-    cupy, problem = driver.cupy(), zoo.changed(PROBLEM, constant_b=True)
-    a, plan = cupy.asarray(A), make_plan(TILED, problem, BACKEND.device(), cupy.asarray(B))
-    world.log.clear()
-    with cupy.cuda.Stream() as stream:
-        plan(a)
-    assert world.log == [(("wait for", 0), stream.ptr), ("kernelpick_Gemm", stream.ptr)]
 
 
 def test_a_call_runs_on_the_gpu_of_its_operands(world):
@@ -266,15 +273,13 @@ def test_split_precision_stays_in_the_default_budget_on_a_long_sum_of_one_sign(f
     cases.assert_close(c, matmul_reference(a, b), kernel.error(problem), 0)
 
 
-def last_line(code, hardware):
-    if hardware:
-        pytest.skip("it needs an installed package")
+def last_line(code):
     prelude = "import sys; from kernelpick.kernels.cuda import BACKEND\n"
     done = subprocess.run([sys.executable, "-c", prelude + code], capture_output=True, text=True)
     return (done.stdout + done.stderr).splitlines()[-1]
 
 
-def test_answering_for_a_described_gpu_imports_neither_cupy_nor_torch(hardware):
+def test_answering_for_a_described_gpu_imports_neither_cupy_nor_torch():
     code = """
 from kernelpick.kernels.operations import OPERATIONS
 for kernel in BACKEND.kernels():
@@ -282,7 +287,7 @@ for kernel in BACKEND.kernels():
     kernel.missing()
     kernel.declines(*question) or (kernel.estimate_ms(*question), kernel.workspace(*question))
 print({"cupy", "torch"} & set(sys.modules))"""
-    assert last_line(code, hardware) == "set()"
+    assert last_line(code) == "set()"
 
 
 @pytest.mark.parametrize(
@@ -292,7 +297,7 @@ print({"cupy", "torch"} & set(sys.modules))"""
         ("import os; os.environ['CUDA_VISIBLE_DEVICES'] = ''", "no NVIDIA GPU is usable"),
     ],
 )
-def test_without_cupy_or_a_gpu_there_is_one_clear_message(setting, message, hardware):
+def test_without_cupy_or_a_gpu_there_is_one_clear_message(setting, message):
     assert f"DeviceError: cannot run on cuda: {message}" in last_line(
-        f"{setting}; BACKEND.device()", hardware
+        f"{setting}; BACKEND.device()"
     )

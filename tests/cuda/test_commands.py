@@ -14,9 +14,7 @@ PRODUCT = {"op": "matmul", "m": 8, "n": 8, "k": 8, "batch": 4096}
 
 
 @pytest.fixture
-def command(hardware):
-    if hardware:
-        pytest.skip("it needs an installed package")
+def command():
     from typer.testing import CliRunner
 
     from kernelpick import cli
@@ -44,7 +42,8 @@ def test_every_kernel_is_listed_with_what_it_lacks(command, without_cupy):
 
 
 def test_a_gpu_that_is_not_here_is_answered_for_and_not_tuned(command, without_cupy):
-    printed = command("select", json.dumps(PRODUCT), "--device", zoo.HOPPER.name)
+    tiny = {"op": "matmul", "m": 2, "n": 2, "k": 2, "batch": 2**20}
+    printed = command("select", json.dumps(tiny), "--device", zoo.HOPPER.name)
     assert "cuda.batched." in printed
     with pytest.raises(DeviceError, match="cannot run on cuda: CuPy is not installed"):
         command("tune", "--device", "cuda")

@@ -12,7 +12,10 @@ from kernelpick.kernels import dtypes
 from kernelpick.kernels.cuda import BACKEND, arrays
 from kernelpick.kernels.kernel import Constants
 
-ARCHITECTURES = (75, 80, 89, 90)
+ARCHITECTURES = (75, 80, 89, 90, 100, 120)
+# Kernels take these in turn, to save time. All compile the same source from sm_80 on.
+IN_TURN = ((75, 80, 90, 120), (75, 89, 90, 100))
+COMPILED = [name for name in zoo.KERNELS if "torch" not in name]
 
 # What CuPy adds to the options of a RawKernel, after the paths of its own headers.
 CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
@@ -83,8 +86,18 @@ def launched(world, kernel, problem, device):
     return list(dict.fromkeys(world.kernels))
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("name", [name for name in zoo.KERNELS if "torch" not in name])
+def pytest_generate_tests(metafunc):
+    if metafunc.function is test_compiles_without_spills:
+        option = metafunc.config.getoption
+        every = option("--every-cubin", False) or option("--every-architecture", False)
+        pairs = [
+            (name, architecture)
+            for turn, name in enumerate(COMPILED)
+            for architecture in (ARCHITECTURES if every else IN_TURN[turn % 2])
+        ]
+        metafunc.parametrize(("name", "architecture"), pairs)
+
+
 def test_compiles_without_spills(name, architecture, world, build_cache, pytestconfig):
     """Each architecture takes another dtype, layout and case. --every-cubin takes them all."""
     world.reset(world.machine, architecture)

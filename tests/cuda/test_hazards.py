@@ -150,8 +150,8 @@ def test_launches_stay_within_the_grid_s_limits(world):
 
 
 @pytest.mark.parametrize("name", [name for name in _WEIGHTED if zoo.KERNELS[name].exact])
-@pytest.mark.parametrize("oddity", [np.nan, 6e4])
-def test_a_nan_or_an_outlier_stays_where_it_is(name, oddity, gpu):
+@pytest.mark.parametrize("oddity", [np.nan, np.inf, 6e4])
+def test_a_nan_an_infinity_or_an_outlier_stays_where_it_is(name, oddity, gpu):
     kernel, problem = zoo.smallest(name, gpu)
     call = zoo.Call(kernel, problem, gpu)
     values = np.zeros_like(dtypes.widen(call.hosts[0]))
@@ -162,3 +162,5 @@ def test_a_nan_or_an_outlier_stays_where_it_is(name, oddity, gpu):
     assert 0 < untouched.sum() < untouched.size
     np.testing.assert_array_equal(result[untouched], call.reference(values)[untouched])
     assert np.isnan(result[~untouched]).all() == np.isnan(oddity)
+    if np.isinf(oddity):
+        np.testing.assert_array_equal(result[~untouched], call.reference(values)[~untouched])

@@ -139,7 +139,7 @@ def test_the_real_cupy_takes_our_arrays_streams_and_arguments(monkeypatch):
         assert isinstance(lent, cupy.ndarray)
         back = BACKEND.borrow(lent, "x")
         assert (back.address, back.shape, back.strides, back.dtype) == (*view, "float32")
-    assert [driver.external_stream.__wrapped__(handle).ptr for handle in (0, 64)] == [0, 64]
+    assert [driver.external_stream.__wrapped__(0, handle).ptr for handle in (0, 64)] == [0, 64]
     assert cupy.cuda.function.CNumpyArray(np.array([NO_EPILOGUE], programs.layout(Epilogue)))
     assert cupy.RawKernel("", "entry", programs.OPTIONS).name == "entry"
 

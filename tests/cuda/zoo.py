@@ -15,7 +15,8 @@ from kernelpick.kernels.operations import OPERATIONS, Conv2d, Matmul, problem_fr
 from kernelpick.kernels.operations.operation import widened
 from kernelpick.kernels.strides import strides_of
 
-TURING, *_, HOPPER = BACKEND.described()
+DESCRIBED = {device.name: device for device in BACKEND.described()}
+TURING, HOPPER = DESCRIBED["tesla-t4"], DESCRIBED["nvidia-h100-80gb-hbm3"]
 
 KERNELS = {kernel.name: kernel for kernel in BACKEND.kernels()}
 MATMUL = [name for name, kernel in KERNELS.items() if kernel.op == "matmul"]
@@ -83,7 +84,7 @@ def taken_by(name, problem, device):
     kernel = KERNELS[name]
     choices = [problem] if accepts(kernel, problem, device) else forms(kernel, problem, device)
     if not choices:
-        pytest.skip(ANY_ERROR.exclusion(kernel, problem, device))
+        pytest.skip(f"{device.name} cannot run it: {ANY_ERROR.exclusion(kernel, problem, device)}")
     return kernel, choices[0]
 
 

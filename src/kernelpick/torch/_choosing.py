@@ -16,6 +16,7 @@ from ..kernels.problems import Problem
 from ..kernels.vendor.bfloat16 import has_bfloat16
 from ..selector.choosing.choice import Alternative, Choice
 from ..selector.choosing.dispatch import default_selector
+from ..selector.choosing.first_use import select_to_run
 
 _TF32_ERROR = 1e-3
 # A vendor's kernel allocates its result, which is then copied, and generates code for each size.
@@ -62,12 +63,14 @@ def choose(
     A kernel whose form of the weights is among `packed` is taken over a faster one, unless one
     call's gain would pay for the other's transform.
     """
-    limits = _with_tf32(limits, problem, device, eager)
-    choice = default_selector().select(problem, device, limits)
+    asked, limits = limits, _with_tf32(limits, problem, device, eager)
+    if limits is not asked and _vendor_leads(problem, device, limits):
+        return None
+    choice = select_to_run(default_selector(), problem, device, limits)
     best = registry.kernel(choice.kernel)
     if choice.source == "pinned":
         return Pick(best, choice)
-    if best.family == "vendor":
+    if best.family == "vendor" and device.backend == "cpu":
         choice = _picked(choice, min(_ranked(choice), key=functools.partial(_cost, eager)))
         best = registry.kernel(choice.kernel)
     if _may_lose(best, problem, device, eager):
@@ -146,6 +149,12 @@ def _with_tf32(limits: Constraints, problem: Problem, device: Device, eager: Eag
         return limits
     allowed = eager.cuda_setting.fp32_precision == "tf32"
     return dataclasses.replace(limits, max_error=_TF32_ERROR) if allowed else limits
+
+
+def _vendor_leads(problem: Problem, device: Device, limits: Constraints) -> bool:
+    """PyTorch's own call with TF32 is what the user has anyway, whatever cuDNN's bound for it."""
+    choice = default_selector().select(problem, device, dataclasses.replace(limits, max_error=1))
+    return choice.source != "pinned" and registry.kernel(choice.kernel).family == "vendor"
 
 
 def _ranked(choice: Choice) -> list[Alternative]:

@@ -22,7 +22,8 @@ class State(threading.local):
 
     def __init__(self):
         self.gpu = World.default_gpu
-        self.streams = []
+        self.entered = [Stream(null=True)]
+        self.stream = self.entered[0]
 
 
 class World:
@@ -66,19 +67,28 @@ def synchronize(stream):
 class Stream:
     def __init__(self, null=False, non_blocking=False):
         self.ptr = 0 if null else id(self)
+        self._gpu = None
 
     @classmethod
     def from_external(cls, obj):
         stream = cls()
-        _, stream.ptr = obj.__cuda_stream__()
+        (_, stream.ptr), stream._gpu = obj.__cuda_stream__(), World.state.gpu
         return stream
 
+    def use(self):
+        if self._gpu not in (None, World.state.gpu):
+            raise RuntimeError("the stream was created on another device than the current one")
+        World.state.stream = self
+        return self
+
     def __enter__(self):
-        World.state.streams.append(self)
+        World.state.entered.append(self.use())
         return self
 
     def __exit__(self, *args):
-        World.state.streams.pop()
+        """As in CuPy, this goes back to the enclosing `with`, whatever `use` has set since."""
+        World.state.entered.pop()
+        World.state.stream = World.state.entered[-1]
 
     def synchronize(self):
         synchronize(self.ptr)
@@ -100,11 +110,11 @@ class Stream:
 
 
 def get_current_stream():
-    return World.state.streams[-1] if World.state.streams else Stream(null=True)
+    return World.state.stream
 
 
 class Event:
-    done = False
+    done = False  # Tests say when work is over.
 
     def __init__(self, block=False, disable_timing=False):
         self.stream = None
