@@ -5,22 +5,18 @@ the tools that build the native module.
 """
 
 import argparse
+import importlib.util
 import os
+import signal
 import subprocess
 import sys
 import sysconfig
-import tempfile
 import time
-import types
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 
 _MODULE = "_native" + sysconfig.get_config_var("EXT_SUFFIX")
-_MAX_SHARDS = 12
-_BYTES_PER_SHARD = 2 << 30  # Of the GPU's memory. Each process has a context of its own.
-_TESTS_SHARE = 0.5
-_RESERVE_S = 40  # For the problem in hand when time runs out.
 
 
 def current_module(root: Path, sources: list[Path]) -> Path | None:
@@ -52,84 +48,45 @@ def build_module() -> Path:
 
 
 def use_checkout() -> None:
-    """Makes the folders importable without the package's `__init__`, which imports much more."""
+    """Imports the whole package from the checkout, with a native module that is up to date."""
     sys.path += [str(ROOT / "benchmarks"), str(ROOT / "scripts")]
     from native_sources import native_sources
 
     module = current_module(ROOT, native_sources()) or build_module()
-    package = types.ModuleType("kernelpick")
-    package.__path__ = [str(ROOT), str(module.parent)]
-    sys.modules["kernelpick"] = package
+    package = ROOT / "src" / "kernelpick"
+    # ROOT serves a copy of the checkout that has lost the links in the package's folder.
+    folders = [str(module.parent), str(package), str(ROOT)]
+    spec = importlib.util.spec_from_file_location(
+        "kernelpick", package / "__init__.py", submodule_search_locations=folders
+    )
+    sys.modules["kernelpick"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["kernelpick"])
 
 
-def run_shard(shard: str) -> int:
-    import pytest
+def positive(text: str) -> float:
+    if not (seconds := float(text)) > 0:
+        raise argparse.ArgumentTypeError(f"it must be a positive number of seconds, not {text}")
+    return seconds
 
-    tests = str(ROOT / "tests" / "cuda")
-    return pytest.main([tests, "--confcutdir", tests, "--hardware", "--shard", shard, "-q"])
 
-
-def run_all(commands: list[list[str]], deadline: float) -> bool:
-    """Runs the commands side by side, shows their output, and returns whether all succeeded."""
-    with tempfile.TemporaryDirectory() as folder:
-        logs, processes = [Path(folder, str(i)) for i in range(len(commands))], []
-        for command, log in zip(commands, logs, strict=True):
-            with log.open("w") as file:
-                processes.append(subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT))
-        for process, log in zip(processes, logs, strict=True):
-            try:
-                process.wait(max(0.0, deadline - time.monotonic()))
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
-                print("These tests ran out of time. Compiled kernels are kept, so run again.")
-            lines = log.read_text().splitlines()
-            print(*(lines if process.returncode else lines[-1:]), sep="\n", flush=True)
-    return not any(process.returncode for process in processes)
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--folder", type=Path, default=Path("gpu-check"), help="for all output, and to resume from")
+    add("--output", type=Path, default=Path("gpu-timings.csv"), help="for a copy of the timings")
+    add("--seconds", type=positive, default=480, help="the time for all of it")
+    add("--patience", type=positive, default=90, help="the seconds after which a step has hung")
+    add("--only", choices=("tests", "benchmarks"))
+    return parser
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path("gpu-timings.csv"))
-    parser.add_argument("--seconds", type=float, default=480, help="the time for all of it")
-    parser.add_argument("--only", choices=("tests", "benchmarks"))
-    parser.add_argument("--shard", help=argparse.SUPPRESS)
-    options, start = parser.parse_args(), time.monotonic()
+    options, start = parser().parse_args(), time.monotonic()
     use_checkout()
-    if options.shard:
-        return run_shard(options.shard)
+    from gpu_run import run
 
-    from gpu_race import benchmark
-    from gpu_report import report
-    from gpu_suite import jobs
-
-    from kernelpick.kernels.cuda import BACKEND, driver
-    from kernelpick.kernels.errors import DeviceError
-
-    try:
-        device = BACKEND.device()
-        if lacking := [reason for kernel in BACKEND.kernels() if (reason := kernel.missing())]:
-            raise DeviceError(f"cannot check {device.processor}: {lacking[0]}")
-    except DeviceError as error:
-        print(error, file=sys.stderr)
-        return 2
-    versions = f"CuPy {driver.cupy().__version__}, torch {driver.torch().__version__}"
-    print(f"{device.processor} ({device.isa}), {versions}", flush=True)
-
-    passed = True
-    if options.only != "benchmarks":
-        fitting = device.limits["memory_bytes"] // _BYTES_PER_SHARD
-        count = max(1, min(len(os.sched_getaffinity(0)), fitting, _MAX_SHARDS))
-        shards = [[sys.executable, __file__, "--shard", f"{i}/{count}"] for i in range(count)]
-        passed = run_all(shards, start + options.seconds * (1 if options.only else _TESTS_SHARE))
-    if options.only != "tests":
-        driver.torch().backends.cudnn.benchmark = True
-        with options.output.open("w", newline="") as file:
-            results = benchmark(device, jobs(device), start + options.seconds - _RESERVE_S, file)
-        passed &= report(results)
-        print(f"\nTo store the timings: kernelpick import {options.output}")
-    print(f"{'Passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s")
-    return 0 if passed else 1
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # It still ends with its summary.
+    return run(options, start)
 
 
 if __name__ == "__main__":
