@@ -15,10 +15,11 @@ from torch.fx import Graph, GraphModule, Node
 
 from ..kernels.constraints import DEFAULT, Constraints
 from ..kernels.fields import Fields
-from . import _autocast, _calls
+from . import _autocast, _calls, _reasons
 from ._aliasing import RETYPING, Aliasing
 from ._attention import Attention
 from ._fusion import fuse
+from ._hosting import HostedGraph
 from ._layers import Convolution, Upsampling
 from ._moves import Join, MaxPool
 from ._opening import open_calls
@@ -72,11 +73,8 @@ def compile_graph(
     constraints = DEFAULT if constraints == DEFAULT else constraints
     graph = Graph()  # A copy, since Dynamo goes on reading its own.
     graph.output(graph.graph_copy(module.graph, {}))
-    forward: Callable[..., Any] = module.forward
-    if any(map(_is_foreign, example_inputs)) or any(map(_trains, graph.nodes)):
-        return forward
-    if any(_calls.name(node) in RETYPING for node in graph.nodes):
-        return forward
+    if reason := _why_left_whole(graph, example_inputs):
+        return HostedGraph(module, _reasons.parts_of_whole(module.graph, reason), module)
     _fix_floats(graph)
     _drop_dropout(graph)
     _autocast.mark_regions(graph)
@@ -86,7 +84,7 @@ def compile_graph(
     fuse(graph, constraints)
     _autocast.drop_unfused_casts(casts)
     if not any("operation" in node.meta for node in graph.nodes):
-        return forward
+        return HostedGraph(module, _reasons.parts_of(module.graph, _reasons.NO_LAYER), module)
     make_masks_additive(graph)
     if transparent:
         merge_linear_layers(graph)
@@ -96,10 +94,21 @@ def compile_graph(
         form_stretches(graph, moved)
     inputs = [node for node in graph.nodes if node.op == "placeholder"]
     sized = [index for index, node in enumerate(inputs) if _varies(_calls.example(node))]
+    parts = _reasons.parts_of(graph, None if transparent else _reasons.NOT_TRANSPARENT)
     layers = _call_steps(graph, transparent)
     for node in graph.nodes:
         node.meta.clear()
-    return Program(GraphModule(module, graph).forward, layers, sized, operations)
+    hosted = HostedGraph(GraphModule(module, graph), parts, module)
+    return Program(hosted, layers, sized, operations)
+
+
+def _why_left_whole(graph: Graph, example_inputs: Sequence[Any]) -> str | None:
+    if any(map(_is_foreign, example_inputs)):
+        return "its graph takes a subclass of Tensor"
+    if any(map(_trains, graph.nodes)):
+        return "its graph trains, or is differentiated"
+    retyping = (called for called in map(_calls.name, graph.nodes) if called in RETYPING)
+    return next((f"its graph changes a tensor itself, with {called}" for called in retyping), None)
 
 
 def _is_foreign(value: object) -> bool:

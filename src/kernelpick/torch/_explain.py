@@ -1,11 +1,10 @@
-"""Reports what each layer runs on, and what that gains."""
+"""Reports what each layer runs on, what that gains, and where the rest of a call's time goes."""
 
 import math
-import re
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,8 +15,10 @@ from ..kernels import registry
 from ..kernels.dtypes import spelled
 from ..kernels.problems import Problem
 from ..selector.workloads.summary import label
+from ._account import Account
 from ._moves import Join, MaxPool
 from ._program import SETTLE_AFTER, interceptor
+from ._reasons import layer_name
 from ._steps import Step
 
 _RUNS = 5
@@ -78,8 +79,7 @@ def _clock(after: Tensor) -> float:
 
 
 def _report(step: Step, time_ms: float, pytorch_ms: float) -> LayerReport:
-    path = re.sub(r"^[LG]\['\w+'\]|\._modules|\.__self__|getattr\(|[\"')\]]", "", step.site.title)
-    name, prepared = re.sub(r"\[|, ", ".", path).strip(".") or "model", step.prepared
+    name, prepared = layer_name(step), step.prepared
     if prepared and prepared.plan and prepared.choice:
         answer = prepared.choice.kernel, prepared.choice.source, prepared.choice.predicted_ms
         problem = prepared.plan.problem
@@ -115,7 +115,7 @@ def _relative_error(got: Tensor, wanted: Tensor) -> float:
 
 def format_table(reports: list[LayerReport]) -> str:
     if not reports:
-        return "The whole model stays with PyTorch: it trains, or has no layer that kernels run."
+        return "No layer runs in a graph of kernelpick's."
     total = sum(r.time_ms for r in reports), sum(r.pytorch_ms for r in reports)
     texts = "layer", "problem", "kernel", "arithmetic", "source"
     rows = [(*texts, "predicted ms", "ms", "PyTorch ms", "gain")]
@@ -126,7 +126,24 @@ def format_table(reports: list[LayerReport]) -> str:
         rows.append(
             (r.name, problem, r.kernel, r.arithmetic or "", r.source or "", predicted, *times)
         )
+    return _aligned(rows, "<" * len(texts) + ">>>>")
+
+
+def format_account(account: Account) -> str:
+    total = sum(entry.time_ms for entry in account.entries)
+    rows = [("part", "calls", "ms", "share", "runs on")]
+    for part, calls, ms in account.entries:
+        rows.append((part.name, str(calls), f"{ms:.3f}", f"{ms / total:.1%}", part.note))
+    rows.append(("all parts", "", f"{total:.3f}", "100.0%", ""))
+    breaks = [f"TorchDynamo ends a graph at {cause}" for cause in account.graph_breaks]
+    whole = (
+        f"With no part timed, a call takes {account.call_ms:.3f} ms, and eager PyTorch's "
+        f"{account.eager_ms:.3f} ms: {account.eager_ms / account.call_ms:.2f}x"
+    )
+    return "\n".join([_aligned(rows, "<>>><"), *breaks, whole])
+
+
+def _aligned(rows: Sequence[Sequence[str]], sides: str) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    sides = "<" * len(texts) + ">" * (len(widths) - len(texts))
     line = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
-    return "\n".join(line.format(*row) for row in rows)
+    return "\n".join(line.format(*row).rstrip() for row in rows)

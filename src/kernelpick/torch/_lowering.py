@@ -50,7 +50,7 @@ def lower(node: Node) -> Any:
     """
     called = _calls.name(node)
     if _calls.mutates(node):
-        called = called[1:] if called in ("iadd", "isub", "imul", "itruediv") else called
+        called = _without_writing(called)
     with contextlib.suppress(Unsupported):
         _require(is_native(node))
         if spec := node.meta.get("operation"):
@@ -63,6 +63,15 @@ def lower(node: Node) -> Any:
             _require(all(map(is_native, filter(_calls.holds_tensors, _tensors_of(node)))))
             return rule(node, *node.args, **node.kwargs)
     return None
+
+
+def has_rule(called: str) -> bool:
+    """Whether a call of this name has a native form, given the right arguments."""
+    return called in SPLITS or _without_writing(called).removesuffix("_") in _RULES
+
+
+def _without_writing(called: str) -> str:
+    return called[1:] if called in ("iadd", "isub", "imul", "itruediv") else called
 
 
 def is_native(node: Any) -> bool:

@@ -1,6 +1,7 @@
 """`optimize` and `explain`: a model that is traced once for every input size."""
 
 import contextlib
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -12,15 +13,18 @@ from torch.autograd import forward_ad
 
 from ..kernels.constraints import Constraints
 from ..kernels.errors import OperandError
+from ._account import OUTSIDE, account_for
 from ._compiler import options_of
-from ._explain import LayerReport, describe_error, format_table, report_layers
+from ._explain import LayerReport, describe_error, format_account, format_table, report_layers
 from ._generating import Generate, has_cache
 from ._gradients import Inputs, copied, differentiable, is_observed, is_plain, state_of
+from ._ledger import in_pytorch
 from ._tiny import elements, tiny_elements
 from ._tracing import Tracer
 from ._weight_file import WeightFile
 
 _NO_EXAMPLE: Any = object()
+_CACHED = "a call with a cache is not traced, and only its linear layers run on kernels"
 
 
 def optimize(
@@ -75,7 +79,8 @@ def optimize(
 def explain(model: nn.Module, example_inputs: Any = None) -> list[LayerReport]:
     """Prints and returns each layer's kernel, arithmetic, source, time and gain over eager PyTorch.
 
-    It also prints how far the whole model's result is from eager PyTorch's.
+    It also prints where all of a call's time goes, with the reason for each part that PyTorch
+    runs, and how far the whole model's result is from eager PyTorch's.
 
     `model` is what `optimize` or `torch.compile` returned, or a plain module. The inputs default to
     those given to `optimize`.
@@ -86,15 +91,24 @@ def explain(model: nn.Module, example_inputs: Any = None) -> list[LayerReport]:
         raise OperandError("cannot explain this model without example_inputs")
     if not isinstance(model, Optimized):
         model = optimize(model, example_inputs, **options_of(model))
+    cached = bool(model._generate and has_cache(*inputs))
+    fresh: Callable[[], Inputs]
+    fresh = functools.partial(copy.deepcopy if cached else copied, inputs)  # A call grows a cache.
+
+    def eager(args: Any, kwargs: Any) -> Any:
+        return model._original()(*args, **kwargs)
+
     with inference(model):
-        reports = report_layers(lambda: model._infer(*copied(inputs)))
-    print(format_table(reports))
+        reports = report_layers(lambda: model._infer(*fresh()))
+        untraced = _CACHED if cached else model._tracer.why_untraced()
+        outside = in_pytorch("the model", untraced) if untraced else OUTSIDE
+        account = account_for(model._infer, eager, fresh, outside)
+    print(format_table(reports), format_account(account), sep="\n\n")
     if reports:
         with inference(model):
-            ours = model._infer(*copied(inputs))
+            ours = model._infer(*fresh())
         with inference(model):
-            args, kwargs = copied(inputs)
-            print(describe_error(ours, model._original()(*args, **kwargs)))
+            print(describe_error(ours, eager(*fresh())))
     if reports and elements(*inputs) <= model._tiny:
         print("PyTorch runs inputs this small: entering the graph costs more than the layers gain.")
     return reports

@@ -22,7 +22,10 @@ _LEAST_CALLS = 3
 
 
 def form_stretches(graph: Graph, moved: Collection[Node]) -> None:
-    """For a transparent graph. Results in `moved` may have any layout; others keep PyTorch's."""
+    """For a transparent graph. Results in `moved` may have any layout; others keep PyTorch's.
+
+    A call that is left to PyTorch for more than its own arguments has `meta["reason"]`.
+    """
     _Partitioner(graph, moved).run()
 
 
@@ -57,6 +60,7 @@ class _Partitioner:
         uncertain = _uncertain_shapes(self._graph, self._symbols)
         for node in list(self._graph.nodes):
             if node in uncertain or node.op == "placeholder":
+                node.meta["reason"] = "its sizes are not known before the call"
                 continue
             if reads_size(node) and self._symbols.know(example(node)):
                 self._symbols.detach(node)
@@ -106,6 +110,7 @@ class _Partitioner:
                 if all(place[user] <= place[node] for view in earlier for user in view.users):
                     continue
             self._lowered.pop(node, None)
+            node.meta["reason"] = "it writes in place, to memory that is also read elsewhere"
             written |= family
         return written
 
@@ -115,6 +120,8 @@ class _Partitioner:
         working = [node for node in members if node not in self._views]
         has_layer = any("operation" in node.meta for node in working)
         if not has_layer and len(working) < _LEAST_CALLS:
+            for node in members:
+                node.meta["reason"] = "too few calls beside it have a native form for that to gain"
             return
         # PyTorch takes again each view that it needs, so that views still share their memory.
         inside, results, retaken = set(members), list[Node](), list[Node]()
@@ -134,6 +141,7 @@ class _Partitioner:
                 item.meta["example_value"] = example(node)
                 self._redirect(node, item, [user for user in node.users if user not in inside])
         for node in retaken:
+            node.meta["reason"] = "it is a view that PyTorch's calls, or the caller, need"
             if node in computed:
                 before.prepend(node)
         for node in reversed(members):

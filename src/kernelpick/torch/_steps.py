@@ -42,11 +42,13 @@ class Step:
         self._bind(operands, reuse_weights)
 
     def _bind(self, operands: Sequence[Tensor], reuse_weights: bool) -> None:
+        self.failure: str | None = None
+        """Why no kernel can run, if one should."""
         try:
             self.prepared = self.operation.prepare(operands, reuse_weights)
         except (NoKernelError, DeviceError) as error:
             self._report(error)
-            self.prepared = None
+            self.prepared, self.failure = None, str(error)
         self.dtype = operands[0].dtype
         self._shapes = [operand.shape for operand in operands]
         self.result: Tensor | None = None

@@ -13,10 +13,11 @@ from torch import Tensor
 from .. import _native
 from ..kernels import plans, registry
 from ..kernels.errors import DeviceError, KernelpickError, KernelpickWarning
-from . import _devices
+from . import _devices, _ledger, _reasons
 from ._arena import Arena
 from ._blocks import Block, Wiring, find_blocks
 from ._fusion import FusedOpSpec
+from ._hosting import call_as, call_step
 from ._native_layers import Form, PlannedLayer
 from ._operations import FusedOp
 from ._steps import CallSite, Step
@@ -183,17 +184,20 @@ class StretchStep:
                 self._arena = _private_arena(self._schedule.arena_bytes)
         schedule = self._schedule
         if schedule is None:
-            return self.stretch.reference(*operands)
+            return call_as(_reasons.UNPLANNED, self.stretch.reference, *operands)
         results = self._results or tuple(
             torch.empty_strided(*form, dtype=torch.float32, device="cpu") for form in self._outputs
         )
         tensors = (*operands[: self._spec.input_count], *results)
         arena, addresses, first = self._arena.data_ptr(), list(map(Tensor.data_ptr, tensors)), 0
+        run: Callable[..., None] = schedule.run
+        if ledger := _ledger.current.get():
+            run = functools.partial(ledger.run_instructions, run, self._instructions)
         for index in self._steps() if intercept else self._hosted:
-            schedule.run(arena, addresses, first, index)
+            run(arena, addresses, first, index)
             self._run_step(index, schedule.views(index), (*tensors, self._arena), intercept)
             first = index + 1
-        schedule.run(arena, addresses, first, len(self._instructions))
+        run(arena, addresses, first, len(self._instructions))
         if observed and plans.OBSERVERS:
             for layer in self._layers.values():
                 layer.step.notify()
@@ -217,9 +221,9 @@ class StretchStep:
             self._layers[node] = self._plan_layer(layer, forms, tuple(place.shape), True)
         step: Step = self._layers[node].step
         step.aim(place)
-        result = intercept(step, *operands) if intercept else step(*operands)
+        result = intercept(step, *operands) if intercept else call_step(step, *operands)
         if result is not place:
-            place.copy_(result)
+            call_as(_reasons.COPY_TO_PLACE, place.copy_, result)
         if views[-1][0] < len(buffers) - 1:
             step.aim(None)  # It must not keep the caller's result alive.
 

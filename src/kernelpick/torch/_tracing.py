@@ -53,6 +53,13 @@ class Tracer:
         )
         tensors = itertools.chain(model.parameters(), model.buffers())
         self._needs_its_mode = any(tensor.is_inference() for tensor in tensors)
+        self._failure: str | None = None
+
+    def why_untraced(self) -> str | None:
+        """Why calls go round the traces, if some do."""
+        if self._current_hooks() != self._hooks:
+            return "the model's hooks have changed since it was optimized"
+        return self._failure and f"tracing failed: {self._failure}"
 
     def _current_hooks(self) -> list[int]:
         return [hook for table in filter(None, self._hook_tables) for hook in table]
@@ -85,6 +92,7 @@ class Tracer:
                 torch._C._set_nnpack_enabled(True)
         result = model(*args, **kwargs)  # A wrong input raises PyTorch's own error here.
         self._compiled = torch._dynamo.run(self._call)  # It keeps its traces, and makes no more.
+        self._failure = cause
         message = f"cannot trace the model, so PyTorch runs it: {cause}"
         warnings.warn(message, KernelpickWarning, stacklevel=2)
         return result
