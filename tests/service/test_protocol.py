@@ -276,7 +276,12 @@ WHOLE = json.dumps({"inputs": [A, B]}).encode()
         (WHOLE, {"inference-header-content-length": 9999}, 400, "within the body's"),
         (WHOLE, {"inference-header-content-length": -1}, 400, "within the body's"),
         (WHOLE, {"content-encoding": "br"}, 415, "gzip or deflate"),
-        (gzip.compress(WHOLE)[:-9], {"content-encoding": "gzip"}, 400, "one whole gzip stream"),
+        (
+            gzip.compress(WHOLE, mtime=0)[:-9],
+            {"content-encoding": "gzip"},
+            400,
+            "one whole gzip stream",
+        ),
     ],
 )
 def test_a_badly_framed_body_is_refused(server, body, headers, status, rule):
