@@ -59,7 +59,7 @@ class Planner {
       outputs.push_back(dense(value.shape, order));
       write_to(value, {outputs.back(), int(inputs_.size() + outputs.size()) - 1});
     }
-    return std::move(builder_).finish(std::move(outputs));
+    return std::move(builder_).finish(std::move(outputs), std::max(threads_, 1));
   }
 
  private:

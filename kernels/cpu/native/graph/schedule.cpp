@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "kernels/cpu/native/crew.h"
+
 namespace kp::graph {
 namespace {
 
@@ -32,10 +34,11 @@ float* Schedule::address(const Memory& memory, const View& view) const {
 
 void Schedule::run(const Memory& memory, std::size_t first, std::size_t end) const {
   const Scratch scratch(scratch_bytes_);
+  for (std::size_t index = first; index < end; ++index)
+    require(bool(instructions_.at(index).runner), "the host must run a layer that has no runner");
   Tensor inputs[Chain::kMostTerms];
-  for (std::size_t index = first; index < end; ++index) {
-    const Instruction& step = instructions_.at(index);
-    require(bool(step.runner), "the host must run a layer that has no runner");
+  in_one_region(threads_, first, std::max(first, end), [&](std::size_t index) {
+    const Instruction& step = instructions_[index];
     for (std::size_t i = 0; i < step.operands.size(); ++i) inputs[i].data = address(memory, step.operands[i]);
     for (std::size_t i = 0; i < step.arguments.size(); ++i) {
       const auto& [operand, offset, strides] = step.arguments[i];
@@ -43,7 +46,7 @@ void Schedule::run(const Memory& memory, std::size_t first, std::size_t end) con
     }
     const Tensor result = tensor_at(address(memory, step.result), step.result_strides);
     step.runner->run(inputs, &result, scratch.get());
-  }
+  });
 }
 
 View ScheduleBuilder::allocate(const Form& form) {
@@ -101,7 +104,7 @@ Index ScheduleBuilder::lay_out() {
   return extent;
 }
 
-Schedule ScheduleBuilder::finish(std::vector<Form> outputs) && {
+Schedule ScheduleBuilder::finish(std::vector<Form> outputs, int threads) && {
   for (int index = 0; index < int(instructions_.size()); ++index) {
     each_view(instructions_[index], [&](View& view) {
       for (; buffers_[view.buffer].parent >= 0; view.buffer = buffers_[view.buffer].parent) view.offset += buffers_[view.buffer].offset;
@@ -111,6 +114,7 @@ Schedule ScheduleBuilder::finish(std::vector<Form> outputs) && {
     });
   }
   Schedule schedule;
+  schedule.threads_ = threads;
   schedule.arena_bytes_ = lay_out() * Index(sizeof(float));
   for (Instruction& instruction : instructions_) {
     each_view(instruction, [&](View& view) {

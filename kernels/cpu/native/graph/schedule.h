@@ -47,6 +47,7 @@ class Schedule {
   std::vector<Instruction> instructions_;
   std::vector<Form> outputs_;
   std::size_t tensors_ = 0;  // A view of a buffer with this number lies in the arena.
+  int threads_ = 1;
   Index arena_bytes_ = 0, scratch_bytes_ = 0;
 };
 
@@ -63,7 +64,7 @@ class ScheduleBuilder {
   // is moved there for all its readers and writers.
   bool relocate(const View& from, const View& to);
 
-  Schedule finish(std::vector<Form> outputs) &&;
+  Schedule finish(std::vector<Form> outputs, int threads) &&;
 
  private:
   struct Buffer {
