@@ -1,14 +1,12 @@
 """A mobile network's block runs as one kernel where the selector prefers that."""
 
 import pytest
+import torch
+from torch import nn
 
-torch = pytest.importorskip("torch")
-
-from torch import nn  # noqa: E402
-
-import kernelpick as kp  # noqa: E402
-from kernelpick.kernels.operations.mobile_block.problem import MobileBlock  # noqa: E402
-from kernelpick.torch import optimize  # noqa: E402
+import kernelpick as kp
+from kernelpick.kernels.operations.mobile_block.problem import MobileBlock
+from kernelpick.torch import optimize
 
 FUSED, UNFUSED = "cpu.block.fused", "cpu.block.unfused.pixels"
 

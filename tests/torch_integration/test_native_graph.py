@@ -195,3 +195,47 @@ def test_a_view_of_an_input_stays_one():
     x = torch.randn(1, 8, 4, 4)
     with torch.no_grad():
         assert optimize(model, x)(x)[1].data_ptr() == x[:, :, 1:].data_ptr()
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape", "layout"),
+    [
+        (
+            [nn.Conv2d(3, 3, (1, 7), groups=3), nn.Conv2d(3, 3, (7, 1), groups=3)],
+            (3, 300, 400),
+            "nchw",
+        ),
+        ([nn.Conv1d(512, 512, 4, groups=512), nn.SiLU()], (512, 2048), "nchw"),
+        ([nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 3)], (64, 40, 40), "nhwc"),
+    ],
+)
+def test_images_are_turned_only_where_the_layers_repay_it(layers, shape, layout, check, stretches):
+    model, x = nn.Sequential(*layers).eval(), torch.randn(1, *shape)
+    fast = optimize(model, x)
+    check(fast, model, x)
+    assert ("copy" in stretches[-1]) == (layout == "nhwc")
+    assert {report.problem.layout for report in fast.explain()} == {layout}
+
+
+def test_a_dead_channel_leaves_no_subnormal_weights(check, steps):
+    model = nn.Sequential(nn.Conv2d(8, 4, 3), nn.BatchNorm2d(4)).eval()
+    model[1].weight.data = torch.tensor([1, 1e-38, 1e-36, 1e-20])
+    x = torch.randn(1, 8, 9, 9)
+    check(optimize(model, x), model, x)
+    weight, _ = steps[0].operation._constants()
+    assert [bool(channel.any()) for channel in weight] == [True, False, False, True]
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.filterwarnings("ignore::kernelpick.KernelpickWarning")
+def test_one_region_serves_any_number_of_threads(threads, check):
+    model = nn.Sequential(*(Net(lambda m, x: m.conv(x).tanh() + x.mean(1, True)) for _ in range(6)))
+    model.eval()
+    x, before = torch.randn(2, 8, 60, 70), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        fast = optimize(model, x)
+        for _ in range(5):
+            check(fast, model, x)
+    finally:
+        torch.set_num_threads(before)

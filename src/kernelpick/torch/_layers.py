@@ -1,5 +1,6 @@
 """The operations that run on a selected kernel, with what follows them fused in."""
 
+import dataclasses
 import functools
 import math
 import weakref
@@ -30,6 +31,10 @@ from ._operations import FusedOp, PreparedCall
 _conv2d = functools.lru_cache(1024)(Conv2d)
 _conv3d = functools.lru_cache(1024)(Conv3d)
 _matmul = functools.lru_cache(1024)(Matmul)
+
+# Training leaves some channels with a scale of nearly zero. Folded in, it would make weights or
+# sums subnormal, which some processors compute a hundred times more slowly.
+_DEAD_GAIN, _LEAST_WEIGHT = 2.0**-60, 2.0**-110
 
 
 class Norm(NamedTuple):
@@ -97,6 +102,8 @@ class Layer(FusedOp):
         if any(name in ("mul", "div") for name, _ in steps):
             wide = gain.to(torch.promote_types(weight.dtype, torch.float32))
             weight = (weight * wide.view(-1, *[1] * (weight.ndim - 1))).to(weight.dtype)
+            if weight.dtype != torch.float64 and gain.abs().min() < _DEAD_GAIN:
+                weight = weight.masked_fill(weight.abs() < _LEAST_WEIGHT, 0)
         return weight, bias.to(weight.dtype)
 
     def _constants(self) -> tuple[Any, Tensor | None]:
@@ -183,6 +190,10 @@ def channels_last(images: Tensor) -> Tensor:
     return images.contiguous(memory_format=order)
 
 
+def _planar(images: Tensor) -> Tensor:
+    return (images.unsqueeze(2) if images.ndim == 3 else images).contiguous()
+
+
 @dataclass(eq=False, kw_only=True)
 class Convolution(Layer):
     """In one, two or three dimensions. Its operands are x and, if one is fused, a residual."""
@@ -194,6 +205,12 @@ class Convolution(Layer):
     max_pool: bool = False
     margins: Shape = ()
     """Zeros around x beyond the padding, as `pad` takes them: from the last axis."""
+    planar: bool = False
+    """Whether its images have PyTorch's default layout. Otherwise their channels are last."""
+
+    @functools.cached_property
+    def as_planar(self) -> "Convolution":
+        return dataclasses.replace(self, planar=True)
 
     @property
     def eager(self) -> _choosing.Eager:
@@ -231,18 +248,21 @@ class Convolution(Layer):
         if x.ndim == 5:
             problem = _conv3d(*shapes, *geometry, x.dtype, "ndhwc")
         else:
-            problem = _conv2d(*shapes, *geometry, x.dtype, "nhwc", max_pool=self.max_pool)
+            layout = "nchw" if self.planar else "nhwc"
+            problem = _conv2d(*shapes, *geometry, x.dtype, layout, max_pool=self.max_pool)
         broadcasts = residual and residual[0].shape != self._result(problem, x)[0]
         return None if broadcasts else problem
 
     def _result(self, problem: Any, *operands: Tensor) -> tuple[Shape, Shape]:
-        shape, strides = problem.output, channels_last_strides(problem.output)
+        shape = problem.output
+        strides = dense_strides(shape, 1) if self.planar else channels_last_strides(shape)
         if operands[0].ndim == 3:
             return (*shape[:2], shape[3]), (*strides[:2], strides[3])
         return shape, strides
 
     def _arrange(self, problem: Any, *operands: Tensor) -> tuple[Tensor, Tensor | None]:
-        return channels_last(operands[0]), channels_last(operands[1]) if operands[1:] else None
+        laid_out = _planar if self.planar else channels_last
+        return laid_out(operands[0]), laid_out(operands[1]) if operands[1:] else None
 
 
 @dataclass(eq=False, kw_only=True)

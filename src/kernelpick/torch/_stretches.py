@@ -13,11 +13,12 @@ from torch import Tensor
 from .. import _native
 from ..kernels import plans, registry
 from ..kernels.errors import DeviceError, KernelpickError, KernelpickWarning
-from . import _devices, _ledger, _reasons
+from . import _devices, _layouts, _ledger, _reasons
 from ._arena import Arena
 from ._blocks import Block, Wiring, find_blocks
 from ._fusion import FusedOpSpec
 from ._hosting import call_as, call_step
+from ._layers import Convolution
 from ._native_layers import Form, PlannedLayer
 from ._operations import FusedOp
 from ._steps import CallSite, Step
@@ -105,25 +106,31 @@ class StretchStep:
         if any(0 in shape for shape in (*inputs, *results, *layers)):
             return
         try:
-            device = _devices.current_devices("cpu").running
+            chosen, device = _devices.current_devices("cpu")
         except DeviceError as error:
             self._report(error)
             return
 
-        def plan_layer(node: int, forms: tuple[Form, ...]) -> Any:
-            index = spec.layer_of_node[node]
-            key = self.site.position, index, device.name, forms
-            layer = self._cache.get(key)
-            if layer is None or not layer.reuse(reuse_weights):
-                layer = self._plan_block(index, forms, reuse_weights)
-                layer = layer or self._plan_layer(index, forms, layers[index], reuse_weights)
-                self._cache[key] = layer
-            self._layers[node] = layer
-            return layer.native
+        def plan(planar: bool) -> tuple[_native.Schedule, dict[int, PlannedLayer]]:
+            planned: dict[int, PlannedLayer] = {}
+
+            def plan_layer(node: int, forms: tuple[Form, ...]) -> Any:
+                index = spec.layer_of_node[node]
+                key = self.site.position, index, device.name, forms, planar
+                layer = self._cache.get(key)
+                if layer is None or not layer.reuse(reuse_weights):
+                    layer = None if planar else self._plan_block(index, forms, reuse_weights)
+                    layer = self._cache[key] = layer or self._plan_layer(
+                        index, forms, layers[index], reuse_weights, planar
+                    )
+                planned[node] = layer
+                return layer.native
+
+            return spec.graph.plan(forms, table, device, plan_layer), planned
 
         forms = [(tuple(each.shape), each.stride()) for each in operands[: spec.input_count]]
         try:
-            schedule = spec.graph.plan(forms, table, device, plan_layer)
+            schedule, self._layers = _layouts.cheaper(plan, forms, chosen)
         except ValueError as error:
             if isinstance(error, KernelpickError):
                 raise
@@ -152,10 +159,17 @@ class StretchStep:
         return layer if layer.is_native else None
 
     def _plan_layer(
-        self, index: int, forms: Sequence[Form], shape: Any, reuse_weights: bool
+        self,
+        index: int,
+        forms: Sequence[Form],
+        shape: Any,
+        reuse_weights: bool,
+        planar: bool = False,
     ) -> PlannedLayer:
         site = CallSite(self._spec.layers[index].title, (), None)
         operation, dtypes = self.stretch.operations[index], self._spec.layer_dtypes[index]
+        if planar and isinstance(operation, Convolution):
+            operation = operation.as_planar
         return PlannedLayer(operation, site, forms, dtypes, shape, reuse_weights, self._report)
 
     def place(self, arena: Arena, operands: Sequence[Any]) -> None:
