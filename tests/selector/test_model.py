@@ -91,13 +91,7 @@ def test_shipped_models_know_only_kernels_that_exist():
 
 @pytest.mark.parametrize(
     "data",
-    [
-        b"",
-        b"text",
-        SAMPLE[:-9],
-        gzip.compress(b"[]", mtime=0),
-        gzip.compress(b"[" * 10**5, mtime=0),
-    ],
+    [b"", b"text", SAMPLE[:-9], gzip.compress(b"[]"), gzip.compress(b"[" * 10**5)],
     ids=range(5),
 )
 def test_what_is_no_model_is_refused(data):
