@@ -90,8 +90,9 @@ def api(gpu, tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELPICK_HOME", str(tmp_path))
     monkeypatch.delenv("KERNELPICK_DB", raising=False)
     monkeypatch.setattr(state, "_shipped_models", list)
+    monkeypatch.setattr(first_use, "_PASSED", set())
+    monkeypatch.setattr(first_use, "_ERRORS", {})
     default_selector.cache_clear()
     yield api
-    for known in (first_use.FAILED, first_use._PASSED, first_use._ERRORS):
-        known.clear()
+    first_use.FAILED.clear()
     default_selector.cache_clear()

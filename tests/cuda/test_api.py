@@ -1,11 +1,13 @@
 """The public functions on GPU arrays."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import zoo
 
 import kernelpick as kp
-from kernelpick.kernels import registry
+from kernelpick.kernels import plans, registry
 from kernelpick.kernels.cuda import driver
 from kernelpick.kernels.errors import NoKernelError, OperandError
 from kernelpick.kernels.operations import Conv2d, Matmul
@@ -74,17 +76,26 @@ def test_writing_to_a_tensor_changes_its_version(api):
 
 
 def test_a_pytorch_model_runs_on_the_gpu(api, hardware):
-    if not hardware:
-        pytest.skip("it needs torch's CUDA build")
     from kernelpick.torch import optimize
 
-    torch = driver.torch()
-    layers = torch.nn.Conv2d(32, 32, 3, padding=1), torch.nn.ReLU(), torch.nn.Conv2d(32, 8, 1)
-    model, x = torch.nn.Sequential(*layers).eval(), torch.randn(2, 32, 12, 12)
-    with torch.no_grad():
-        expected, model, x = model(x), model.cuda(), x.cuda()
-        y = optimize(model, x, max_workspace=0, max_error=2e-5)(x)  # These rule cuDNN out.
-    torch.testing.assert_close(y.cpu(), expected, rtol=1e-4, atol=1e-4)
+    torch, kernels = driver.torch(), []
+    layers = torch.nn.Conv2d(8, 8, 3, padding=1), torch.nn.ReLU(), torch.nn.Conv2d(8, 8, 1)
+    model = torch.nn.Sequential(*layers).eval()
+    inputs = torch.randn(1, 8, 6, 8), torch.randn(2, 8, 6, 8)
+    with torch.no_grad(), contextlib.ExitStack() as stack:
+        expected = [model(x) for x in inputs]
+        if hardware:
+            model, inputs = model.cuda(), [x.cuda() for x in inputs]
+        else:
+            from simulator.fake_torch import plain_tensors_on_the_gpu
+
+            stack.enter_context(plain_tensors_on_the_gpu())
+        fast = optimize(model, inputs[0], max_workspace=0, max_error=2e-5)  # No cuDNN is left.
+        plans.OBSERVERS.append(lambda plan: kernels.append(plan.kernel))
+        stack.callback(plans.OBSERVERS.pop)
+        results = [fast(x).cpu() for x in inputs]
+    torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-4)
+    assert [name.partition(".")[0] for name in kernels] == ["cuda"] * 4
 
 
 def test_a_described_gpu_is_answered_for_by_name(api):

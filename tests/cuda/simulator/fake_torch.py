@@ -6,7 +6,11 @@ import weakref
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch as real
+
+from kernelpick.kernels import registry
+from kernelpick.kernels.cuda import BACKEND, interop
 
 from .fake_cublas import to_tf32
 from .fake_cupy import World
@@ -49,6 +53,31 @@ def as_tensor(data, device):
     dtype = np.dtype(interface["typestr"])
     nbytes = math.prod(interface["shape"]) * dtype.itemsize
     return _tensor_at(interface["data"][0], nbytes, getattr(real, dtype.name), data)
+
+
+@contextlib.contextmanager
+def plain_tensors_on_the_gpu():
+    """Has kernelpick take torch's own CPU tensors for the GPU's, so that whole models can run."""
+    borrow, gpu_of, lent = interop.borrow, interop._gpu_of, {}
+
+    def borrowed(operand, name):
+        array = borrow(operand, name)
+        if isinstance(operand, real.Tensor) and not array.address & GLOBAL_BIT:
+            storage = operand.untyped_storage()
+            if storage.data_ptr() not in lent:
+                lent[storage.data_ptr()] = World.machine.adopt(storage), storage
+            array.address |= GLOBAL_BIT
+            array.owner = array.owner.as_subclass(CudaTensor)
+        return array
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(real.Tensor, "is_cpu", property(lambda tensor: False))
+        patch.setattr(registry, "backend_of", lambda operand: BACKEND)
+        patch.setattr(interop, "borrow", borrowed)
+        patch.setattr(interop, "_gpu_of", lambda operand: gpu_of(operand) or World.state.gpu)
+        yield
+    for release, _ in lent.values():
+        release()
 
 
 class Stream:

@@ -111,6 +111,12 @@ class Machine:
         weakref.finalize(owner, self._release, address, nbytes)
         return owner, address
 
+    def adopt(self, storage):
+        """Lets kernels use a torch storage. Returns the function that ends that."""
+        block = storage.data_ptr() | GLOBAL_BIT, storage.nbytes()
+        self._library.add_allocation(*block)
+        return lambda: self._library.remove_allocation(*block)
+
     def _release(self, address, nbytes):
         self._library.remove_allocation(address, nbytes)
         self.allocated -= nbytes
