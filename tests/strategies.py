@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 
 from kernelpick.kernels import dtypes
-from kernelpick.kernels.operations import Conv2d, Conv3d, Matmul
+from kernelpick.kernels.operations import Conv2d, Conv3d, ConvTranspose2d, Matmul
 
 
 @st.composite
@@ -58,6 +58,33 @@ def volumes(draw, like):
         groups,
         draw(st.sampled_from(["float32", *dtypes.STORAGE])),
         draw(st.sampled_from(["ncdhw", "ndhwc"])),
+    )
+
+
+@st.composite
+def transposed_convolutions(draw, like):
+    """With the filter and the stride of another, and depthwise if it is."""
+    depthwise = (like.input[1], like.output[1]) == (like.groups, like.groups)
+    groups = draw(st.integers(1, 70) if depthwise else st.sampled_from([1, 1, 1, 2, 5]))
+    c, k = (1, 1) if depthwise else (draw(st.integers(1, 36 // groups)) for _ in "ck")
+    dilation = draw(st.sampled_from([like.dilation] * 4 + [(2, 1), (1, 3), (5, 2)]))
+    extents, padding, output_padding = [], [], []
+    for taps, step, gap in zip(like.weight[2:], like.stride, dilation, strict=True):
+        size, extra = draw(st.integers(1, 14)), draw(st.integers(0, max(step, gap) - 1))
+        spare = (size - 1) * step + (taps - 1) * gap + extra
+        before = draw(st.integers(0, min(5, spare // 2)))
+        after = draw(st.just(before) | st.integers(0, min(5, spare - before)))
+        extents.append(size), padding.append((before, after)), output_padding.append(extra)
+    return ConvTranspose2d(
+        (draw(st.integers(1, 3)), c * groups, *extents),
+        (c * groups, k, *like.weight[2:]),
+        like.stride,
+        padding,
+        output_padding,
+        groups,
+        dilation,
+        draw(st.sampled_from(["float32", *dtypes.STORAGE])),
+        draw(st.sampled_from(["nchw", "nhwc"])),
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ..kernels.operations import Attention, Conv2d, Conv3d, Matmul
+from ..kernels.operations import Attention, Conv2d, Conv3d, ConvTranspose2d, Matmul
 from ..kernels.problems import PairLike, Problem
 
 
@@ -48,6 +48,14 @@ class Trace:
 
     def up(self, channels: int) -> "Trace":
         self.c, self.size = channels, 2 * self.size
+        return self
+
+    def transposed(self, k: int, taps: int, stride: int = 2, groups: int = 1) -> "Trace":
+        """Multiplies the size by the stride."""
+        shapes = (self.batch, self.c, self.size, self.size), (self.c, k // groups, taps, taps)
+        crop, extra = (taps - stride + 1) // 2, (taps - stride) % 2
+        self.layers.append(ConvTranspose2d(*shapes, stride, crop, extra, groups, layout="nhwc"))
+        self.c, self.size = k, stride * self.size
         return self
 
     def linear(self, outputs: int, tokens: int = 1, inputs: int | None = None) -> "Trace":
@@ -264,6 +272,37 @@ def stable_diffusion(t: Trace) -> None:
         t.conv(k, 3, 2)
 
 
+def upsampler(t: Trace, widths: Sequence[int], taps: int) -> None:
+    """The transposed convolutions of a generator or a decoder, from its smallest map."""
+    t.c = widths[0]
+    for k in widths[1:]:
+        t.transposed(k, taps)
+
+
+def dla_up(t: Trace) -> None:
+    """Deep layer aggregation upsamples each channel by itself."""
+    for channels in (256, 128, 64):
+        t.c = channels
+        t.transposed(channels, 4, groups=channels)
+
+
+def hifi_gan(t: Trace, width: int) -> None:
+    """A vocoder, over as many frames as the trace's size."""
+
+    def convolve(c: int, k: int, taps: int, dilation: int = 1) -> None:
+        shapes = (t.batch, c, 1, t.size), (k, c, 1, taps)
+        t.layers.append(Conv2d(*shapes, 1, "same", (1, dilation), layout="nhwc"))
+
+    convolve(80, width, 7)
+    for stride in (8, 8, 2, 2):
+        shapes = (t.batch, width, 1, t.size), (width, width // 2, 1, 2 * stride)
+        t.layers.append(ConvTranspose2d(*shapes, (1, stride), (0, stride // 2), layout="nhwc"))
+        width, t.size = width // 2, stride * t.size
+        for taps, dilation in ((3, 1), (7, 3), (11, 1), (11, 5)):
+            convolve(width, width, taps, dilation)
+    convolve(width, 1, 7)
+
+
 def unet_3d(t: Trace) -> None:
     v = Volumes(t, 1, t.size)
     for k in (32, 64, 128):
@@ -403,6 +442,13 @@ NETWORKS = {
         "llama", partial(grouped_attention, heads=32, key_heads=8, width=128), (512, 64, 2048)
     ),
     "swin-tiny": Network("swin", swin_tiny),
+    "dcgan": Network("dcgan", partial(upsampler, widths=(512, 256, 128, 64, 3), taps=4), (4, 8)),
+    "pose-head": Network("pose", partial(upsampler, widths=(2048, 256, 256, 256), taps=4), (8,)),
+    "cyclegan": Network("cyclegan", partial(upsampler, widths=(256, 128, 64), taps=3), (64, 32)),
+    "unet-up": Network("unet", partial(upsampler, widths=(512, 256, 128, 64), taps=2), (16, 32)),
+    "dla-up": Network("dla", dla_up, (16,)),
+    "hifi-gan-v1": Network("hifi-gan", partial(hifi_gan, width=512), (32, 100)),
+    "hifi-gan-v2": Network("hifi-gan", partial(hifi_gan, width=128), (100, 400)),
     "unet-3d": Network("unet-3d", unet_3d, (32, 48)),
     "nnunet": Network("unet-3d", partial(strided_unet_3d, widths=(32, 64, 128, 256)), (32, 64)),
     "small-unet-3d": Network("unet-3d", partial(strided_unet_3d, widths=(16, 32, 64)), (48, 64)),

@@ -28,6 +28,7 @@ TARGETS = {
     **dict.fromkeys(("mobilenet_v2", "efficientnet_b0", "whisper"), (1.15, 1.0)),
     **dict.fromkeys(("minilm", "bert", "vit_b16"), (1.08, 1.0)),
     **dict.fromkeys(("resnet50", "detector"), (1.35, 1.2)),
+    "vocoder": (1.3, 1.15),
     "vae_decoder": (2.2, 1.9),
 }
 OURS, NARROW, AS_IT_COMES = "kernelpick", "max_error=2e-3", "OpenVINO as it comes"

@@ -135,6 +135,45 @@ def vae_decoder() -> nn.Module:
     return nn.Sequential(*layers, *_normed_convolution(128, 3))
 
 
+class _DilatedBlock(nn.Module):
+    def __init__(self, width: int, taps: int) -> None:
+        super().__init__()
+
+        def activated(dilation: int) -> list[nn.Module]:
+            padding = taps // 2 * dilation
+            return [nn.LeakyReLU(0.1), nn.Conv1d(width, width, taps, 1, padding, dilation)]
+
+        self.pairs = nn.ModuleList(nn.Sequential(*activated(d), *activated(1)) for d in (1, 3, 5))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for pair in self.pairs:
+            x = pair(x) + x
+        return x
+
+
+class Vocoder(nn.Module):
+    """In the style and at the size of HiFi-GAN V1's generator: 256 samples for each mel frame."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        widths, strides = (256, 128, 64, 32), (8, 8, 2, 2)
+        self.first, self.last = nn.Conv1d(80, 512, 7, padding=3), nn.Conv1d(32, 1, 7, padding=3)
+        self.up = nn.ModuleList(
+            nn.ConvTranspose1d(2 * k, k, 2 * stride, stride, stride // 2)
+            for k, stride in zip(widths, strides, strict=True)
+        )
+        self.blocks = nn.ModuleList(
+            nn.ModuleList(_DilatedBlock(k, taps) for taps in (3, 7, 11)) for k in widths
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.first(x)
+        for up, (short, medium, long) in zip(self.up, self.blocks, strict=True):
+            x = up(functional.leaky_relu(x, 0.1))
+            x = (short(x) + medium(x) + long(x)) / 3
+        return torch.tanh(self.last(functional.leaky_relu(x)))
+
+
 # Each with the shape of one input, which is of tokens if it has one axis.
 NETWORKS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "mobilenet_v2": (networks.mobilenet_v2, (3, 224, 224)),
@@ -145,6 +184,7 @@ NETWORKS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "whisper": (whisper_encoder, (80, 3000)),
     "resnet50": (networks.NETWORKS["resnet50"][0], (3, 224, 224)),
     "detector": (Detector, (3, 640, 640)),
+    "vocoder": (Vocoder, (80, 100)),
     "vae_decoder": (vae_decoder, (4, 16, 16)),
 }
 

@@ -1,7 +1,7 @@
 """The CPU back end: the catalog that native/ builds, and other libraries' kernels."""
 
 from ... import _native
-from ..vendor import numpy_blas, onednn, torch_attention
+from ..vendor import numpy_blas, onednn, torch_attention, torch_transposed
 from .backend import CpuBackend
 from .native_kernel import NativeKernel
 
@@ -10,4 +10,5 @@ BACKEND = CpuBackend(
     *numpy_blas.KERNELS,
     *onednn.KERNELS,
     *torch_attention.KERNELS,
+    *torch_transposed.KERNELS,
 )

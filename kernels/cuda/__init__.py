@@ -5,6 +5,7 @@ from . import (
     batched,
     cublas,
     cudnn,
+    cudnn_transposed,
     depthwise,
     direct,
     dot,
@@ -32,5 +33,6 @@ BACKEND = CudaBackend(
     *depthwise.KERNELS,
     *direct.KERNELS,
     *cudnn.KERNELS,
+    *cudnn_transposed.KERNELS,
     *attention.KERNELS,
 )

@@ -16,6 +16,8 @@ from .conv2d import Conv2dOperation
 from .conv2d.problem import Conv2d
 from .conv3d import Conv3dOperation
 from .conv3d.problem import Conv3d
+from .conv_transpose2d import ConvTranspose2dOperation
+from .conv_transpose2d.problem import ConvTranspose2d
 from .matmul import MatmulOperation
 from .matmul.problem import Matmul
 from .mobile_block import MobileBlockOperation
@@ -26,6 +28,7 @@ __all__ = [
     "Attention",
     "Conv2d",
     "Conv3d",
+    "ConvTranspose2d",
     "Matmul",
     "Operation",
     "checked_problem",
@@ -124,3 +127,4 @@ register_operation(MatmulOperation())
 register_operation(AttentionOperation())
 register_operation(Conv3dOperation())
 register_operation(MobileBlockOperation())
+register_operation(ConvTranspose2dOperation())

@@ -1,4 +1,4 @@
-"""What 2-D and 3-D convolutions have in common."""
+"""What 2-D, 3-D and transposed convolutions have in common."""
 
 import dataclasses
 import math
@@ -8,6 +8,7 @@ import numpy as np
 
 from ..activations import activate
 from ..dtypes import ITEMSIZE, widen
+from ..plans import Plan
 from ..problems import Shape, Values
 from .operation import shape_text
 from .projection import Projection, random_signs
@@ -15,8 +16,17 @@ from .projection import Projection, random_signs
 if TYPE_CHECKING:
     from .conv2d.problem import Conv2d
     from .conv3d.problem import Conv3d
+    from .conv_transpose2d.problem import ConvTranspose2d
 
 Convolution: TypeAlias = "Conv2d | Conv3d"
+AnyConvolution: TypeAlias = "Convolution | ConvTranspose2d"
+
+
+class ConvolutionPlan(Plan):
+    """As for `conv2d`, a second positional argument is `out`."""
+
+    def __call__(self, x: Any, out: Any = None, *, residual: Any = None) -> Any:  # type: ignore[override]
+        return super().__call__(x, residual, out=out)
 
 
 def is_channels_last(problem: Convolution) -> bool:
@@ -80,7 +90,7 @@ def convolution_projection(
     return Projection(convolution_reference(fewer, x, filters, offsets), project, width)
 
 
-def geometry_words(problem: Convolution) -> list[str]:
+def geometry_words(problem: AnyConvolution) -> list[str]:
     """The part of a label that gives the shapes, and whatever else is not at its default."""
     words = [shape_text(problem.input), "*", shape_text(problem.weight)]
     for name, values, default in (
@@ -101,6 +111,6 @@ def largest_bytes(problem: Convolution) -> int:
     return max(problem.nbytes, n * c * math.prod(padded) * ITEMSIZE[problem.dtype])
 
 
-def layer(problem: Convolution) -> str:
+def layer(problem: AnyConvolution) -> str:
     geometry = (problem.stride, problem.padding, problem.dilation, problem.groups)
     return repr((problem.input[1:], problem.weight, *geometry))

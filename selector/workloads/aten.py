@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 
 from ...kernels.operations.attention import arranging
 from ...kernels.strides import is_transposed, layout_of
-from .operations import ATTENTION, BACKWARD, RECURRENT, TRANSPOSED, attention, convolution, product
+from .operations import (
+    ATTENTION,
+    BACKWARD,
+    RECURRENT,
+    attention,
+    convolution,
+    product,
+    transposed_convolution,
+)
 from .workload import Entry
 
 CONTRACTION = "tensor contraction"
@@ -16,6 +24,7 @@ CONTRACTION = "tensor contraction"
 VIEWS = ("t", "transpose", "permute", "numpy_T", "mT", "detach", "to", "_to_copy")
 
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "convolution", "_convolution", "_convolution_mode")
+_TRANSPOSED = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 _FACTORS = {
     "matmul": ("self", "other"),
     "linalg_matmul": ("self", "other"),
@@ -37,13 +46,12 @@ _ATTENTIONS = (
     "_scaled_dot_product_flash_attention_for_cpu",
     *(f"_scaled_dot_product_{library}_attention" for library in ("flash", "efficient", "cudnn")),
 )
-_READ = frozenset((*_CONVOLUTIONS, *_FACTORS, *_ATTENTIONS, "linear", "inner"))
+_READ = frozenset((*_CONVOLUTIONS, *_TRANSPOSED, *_FACTORS, *_ATTENTIONS, "linear", "inner"))
 # The first pattern that matches gives the reason. None marks what only sounds like a layer, and an
 # empty reason stands for the operator's own name.
 _OTHERS = {
     r".*((pre|un)pack(?!ed)|reorder|upsample|(flatten|quantize)_weight).*": None,
     r"(.*_)?(convolution|conv(\dd|_tbc)?|linear|matmul)_(double_)?backward.*": BACKWARD,
-    r".*conv(olution)?_transpose.*": TRANSPOSED,
     r".*attention.*|_transformer_encoder_layer_fwd": ATTENTION,
     r"(.*_)?(lstm|gru|rnn)(_.*)?": RECURRENT,
     r"einsum|tensordot|bilinear|_trilinear|addbmm|chain_matmul|(linalg_)?matrix_power": CONTRACTION,
@@ -90,7 +98,7 @@ def entry_of(name: str, arguments: Mapping[str, Any]) -> Entry | None:
     if name == "linear":
         trans_b = not _transposed(weight)
         return product(x.shape, weight.shape[::-1], x.dtype, False, trans_b, weight.constant)
-    return TRANSPOSED if arguments.get("transposed") else _convolution(x, weight, arguments)
+    return _convolution(x, weight, arguments, name in _TRANSPOSED or arguments.get("transposed"))
 
 
 def _inner(a: Operand, b: Operand) -> Entry | None:
@@ -115,22 +123,24 @@ def _transposed(matrices: Operand) -> bool:
     return len(matrices.shape) > 1 and is_transposed(matrices)
 
 
-def _convolution(x: Operand, weight: Operand, arguments: Mapping[str, Any]) -> Entry:
+def _convolution(
+    x: Operand, weight: Operand, arguments: Mapping[str, Any], transposed: bool | None
+) -> Entry:
     def per_axis(name: str, default: int) -> list[int]:
         values = list(arguments.get(name) or [default])
         return values * (len(weight.shape) - 2) if len(values) == 1 else values
 
-    padding = arguments.get("padding")
     # PyTorch computes channels-last if either operand is.
     rank = max(4, len(weight.shape))
     layouts = {layout_of(each) for each in (x, weight) if len(each.shape) == rank}
-    return convolution(
-        x.shape if len(x.shape) == len(weight.shape) else (1, *x.shape),
-        weight.shape,
-        per_axis("stride", 1),
-        padding if isinstance(padding, str) else [(p, p) for p in per_axis("padding", 0)],
-        per_axis("dilation", 1),
-        arguments.get("groups", 1),
-        x.dtype,
-        "nhwc" if layouts & {"nhwc", "ndhwc"} else "nchw",
-    )
+    layout = "nhwc" if layouts & {"nhwc", "ndhwc"} else "nchw"
+    images = x.shape if len(x.shape) == len(weight.shape) else (1, *x.shape)
+    stride = per_axis("stride", 1)
+    rest = per_axis("dilation", 1), arguments.get("groups", 1), x.dtype, layout
+    if isinstance(word := arguments.get("padding"), str):
+        return convolution(images, weight.shape, stride, word, *rest)
+    padding = [(side, side) for side in per_axis("padding", 0)]
+    if transposed:
+        extra = per_axis("output_padding", 0)
+        return transposed_convolution(images, weight.shape, stride, padding, extra, *rest)
+    return convolution(images, weight.shape, stride, padding, *rest)

@@ -3,7 +3,7 @@
 import functools
 import re
 
-from .operations import BACKWARD, TRANSPOSED, convolution
+from .operations import BACKWARD, convolution, transposed_convolution
 from .workload import Entry
 
 _COMMAND = re.compile(r"MIOpenDriver(?:\.exe)?\s+(conv|gemm|rnn|CBAInfer)(\w*)(.*)")
@@ -23,6 +23,8 @@ _SHORT = {
     "-v": "conv_stride_w",
     "-l": "dilation_h",
     "-j": "dilation_w",
+    "-Y": "trans_output_pad_h",
+    "-X": "trans_output_pad_w",
     "-g": "group_count",
     "-F": "forw",
     "-m": "mode",
@@ -74,25 +76,22 @@ def _forward(flags: dict[str, str], dtype: str) -> Entry:
 
     if (axes := _number(flags, "spatial_dim", 2)) not in (2, 3):
         raise ValueError("MIOpenDriver needs 2 or 3 for --spatial_dim")
-    if flags.get("mode") == "trans":
-        return TRANSPOSED
+    transposed = flags.get("mode") == "trans"
     image, taps, padding = by_axis("in"), by_axis("fil"), by_axis("pad", 0)
     stride, dilation = by_axis("conv_stride", 1), by_axis("dilation", 1)
     # The driver heeds a padding mode only without dilation, and its `same` is even, rounded down.
     undilated = [1] * axes in (dilation, taps)
-    if flags.get("pad_mode") in ("same", "valid") and undilated and all(stride):
+    if flags.get("pad_mode") in ("same", "valid") and undilated and all(stride) and not transposed:
         padding = [
             max(0, r - (size % step or step)) // 2 if flags["pad_mode"] == "same" else 0
             for size, r, step in zip(image, taps, stride, strict=True)
         ]
     channels, groups = _number(flags, "in_channels"), max(1, _number(flags, "group_count", 1))
-    return convolution(
-        (_number(flags, "batchsize", 100), channels, *image),
-        (_number(flags, "out_channels"), max(1, channels // groups), *taps),
-        stride,
-        [(side, side) for side in padding],
-        dilation,
-        groups,
-        dtype,
-        "nhwc" if flags.get("in_layout", flags.get("out_layout")) in ("NHWC", "NDHWC") else "nchw",
-    )
+    images = (_number(flags, "batchsize", 100), channels, *image)
+    filters, sides = _number(flags, "out_channels"), [(side, side) for side in padding]
+    is_last = flags.get("in_layout", flags.get("out_layout")) in ("NHWC", "NDHWC")
+    rest = dilation, groups, dtype, "nhwc" if is_last else "nchw"
+    if transposed:
+        weight, extra = (channels, max(1, filters // groups), *taps), by_axis("trans_output_pad", 0)
+        return transposed_convolution(images, weight, stride, sides, extra, *rest)
+    return convolution(images, (filters, max(1, channels // groups), *taps), stride, sides, *rest)

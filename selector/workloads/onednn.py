@@ -6,7 +6,15 @@ import math
 import re
 from typing import NamedTuple
 
-from .operations import BACKWARD, RECURRENT, TRANSPOSED, convolution, dtype_name, product
+from .operations import (
+    BACKWARD,
+    RECURRENT,
+    convolution,
+    cropping,
+    dtype_name,
+    product,
+    transposed_convolution,
+)
 from .workload import Entry
 
 _SIZE = r"(g|mb|[io]c|[ioksdp][dhw])(-?\d+)"
@@ -142,8 +150,6 @@ class BenchdnnReader:
 
 
 def _entry(primitive: str, descriptor: str, formats: _Formats) -> Entry:
-    if primitive == "deconvolution":
-        return TRANSPOSED
     if _MATRICES.fullmatch(descriptor):
         return _matmul(descriptor, formats)
     sizes = {name: int(value) for name, value in re.findall(_SIZE, descriptor)}
@@ -151,6 +157,8 @@ def _entry(primitive: str, descriptor: str, formats: _Formats) -> Entry:
         raise ValueError(f"{descriptor:.80} needs ic and oc, and they and g must be positive")
     if primitive == "inner_product":
         return _inner_product(sizes, formats)
+    if primitive == "deconvolution":
+        return _deconvolution(sizes, formats)
     return _convolution(sizes, formats)
 
 
@@ -184,11 +192,30 @@ class _Axis(NamedTuple):
     padding: tuple[int, int]
 
 
-def _convolution(sizes: dict[str, int], formats: _Formats) -> Entry:
+def _axis_names(sizes: dict[str, int]) -> str:
     given = "".join(axis for axis in "dhw" if any(f"{field}{axis}" in sizes for field in "iok"))
     # A depth alone means a cube, a height alone a square, and a width alone one dimension.
-    whole = {"d": "ddd", "dh": "dhw", "dw": "dhw", "h": "hh", "": "hh"}.get(given, given)
-    axes = [_axis(sizes, axis) for axis in whole]
+    return {"d": "ddd", "dh": "dhw", "dw": "dhw", "h": "hh", "": "hh"}.get(given, given)
+
+
+def _deconvolution(sizes: dict[str, int], formats: _Formats) -> Entry:
+    axes = [_axis(sizes, axis, transposed=True) for axis in _axis_names(sizes)]
+    crops, groups = [cropping(*axis.padding, axis.stride) for axis in axes], sizes.get("g", 1)
+    return transposed_convolution(
+        (sizes.get("mb", 2), sizes["ic"], *(axis.size for axis in axes)),
+        (sizes["ic"], max(1, sizes["oc"] // groups), *(axis.taps for axis in axes)),
+        [axis.stride for axis in axes],
+        [sides for sides, _ in crops],
+        [extra for _, extra in crops],
+        [axis.dilation for axis in axes],
+        groups,
+        formats.dtype,
+        "nhwc" if formats.source in _CHANNELS_LAST else "nchw",
+    )
+
+
+def _convolution(sizes: dict[str, int], formats: _Formats) -> Entry:
+    axes = [_axis(sizes, axis) for axis in _axis_names(sizes)]
     if any(min(axis.padding) < 0 for axis in axes):
         return "convolution with negative padding"
     groups = sizes.get("g", 1)
@@ -204,16 +231,19 @@ def _convolution(sizes: dict[str, int], formats: _Formats) -> Entry:
     )
 
 
-def _axis(sizes: dict[str, int], axis: str) -> _Axis:
+def _axis(sizes: dict[str, int], axis: str, transposed: bool = False) -> _Axis:
     size, outputs, taps, before = (sizes.get(field + axis) for field in "iokp")
     stride, dilation = sizes.get(f"s{axis}", 1), sizes.get(f"d{axis}", 0) + 1
     if not size or not taps or stride < 1:
         raise ValueError(f"a convolution needs positive i{axis}, k{axis} and s{axis}")
     if not outputs:
         return _Axis(size, taps, stride, dilation, (before or 0, before or 0))
-    total = (outputs - 1) * stride + (taps - 1) * dilation + 1 - size
+    fewer, more = (size, outputs) if transposed else (outputs, size)
+    total = (fewer - 1) * stride + (taps - 1) * dilation + 1 - more
     if before is None:
         before = math.trunc(total / 2)
+    if transposed:
+        return _Axis(size, taps, stride, dilation, (before, total - before))
     # Any padding short of one more stride gives the same outputs. Even padding is what the
     # program will have asked for, if it is among them.
     fitting = range(total - before, total - before + stride)

@@ -1,7 +1,7 @@
 """The nodes of an ONNX graph as entries of a workload."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from onnx import TensorProto
@@ -18,14 +18,13 @@ from .onnx_extensions import (
 )
 from .onnx_model import all_nodes, subgraphs
 from .onnx_shapes import Shapes, schema_of
-from .operations import ATTENTION, RECURRENT, TRANSPOSED, convolution, product
+from .operations import ATTENTION, RECURRENT, convolution, cropping, product, transposed_convolution
 from .workload import Entry
 
-_CONVOLUTIONS = ("Conv", "FusedConv", "NhwcConv", "NhwcFusedConv")
+_CONVOLUTIONS = ("Conv", "FusedConv", "NhwcConv", "NhwcFusedConv", "ConvTranspose")
 _PRODUCTS = ("Gemm", "FusedGemm", "GemmFastGelu")
 _STACKED_PRODUCTS = ("MatMul", "FusedMatMul", "FusedMatMulActivation", "TransposeMatMul")
 _OTHERS = {
-    r"\w*ConvTranspose\w*": TRANSPOSED,
     "ConvInteger|QLinearConv": "int8 convolution",
     r"MatMulInteger\w*|QLinearMatMul|QGemm|DynamicQuantizeMatMul": "int8 product",
     r"\w*LSTM|GRU|RNN": RECURRENT,
@@ -103,6 +102,10 @@ def _convolution(call: Call, dtype: str) -> Entry:
     stride, dilation = (attributes.get(name) or [1] * axes for name in ("strides", "dilations"))
     pads, mode = attributes.get("pads") or [0] * 2 * axes, attributes.get("auto_pad", b"")
     layout = "nhwc" if call.is_channels_last else "nchw"
+    if call.node.op_type == "ConvTranspose":
+        padding, extra = _crops(attributes, x[2:], weight[2:], stride, dilation)
+        geometry = stride, padding, extra, dilation, groups
+        return transposed_convolution(x, weight, *geometry, dtype, layout)
 
     def padded(padding: Any) -> Entry:
         return convolution(x, weight, stride, padding, dilation, groups, dtype, layout)
@@ -113,3 +116,24 @@ def _convolution(call: Call, dtype: str) -> Entry:
     if mode == b"SAME_LOWER" and isinstance(upper, Conv2d | Conv3d):
         return padded([sides[::-1] for sides in upper.padding[-axes:]])
     return upper
+
+
+def _crops(
+    attributes: Mapping[str, Any], *by_axis: Sequence[int]
+) -> tuple[list[tuple[int, int]], list[int]]:
+    """A ConvTranspose's padding and output padding, from the sizes, taps, strides and dilations."""
+    axes, mode = len(by_axis[0]), attributes.get("auto_pad", b"")
+    pads = attributes.get("pads") or [0] * 2 * axes
+    extras = attributes.get("output_padding") or [0] * axes
+    outputs = attributes.get("output_shape", ())[-axes:]
+    crops = []
+    for axis, (size, taps, stride, dilation) in enumerate(zip(*by_axis, strict=True)):
+        extra = extras[axis]
+        if outputs or mode.startswith(b"SAME"):
+            whole = (size - 1) * stride + (taps - 1) * dilation + 1 + extra
+            total = whole - outputs[axis] if outputs else max(0, whole - size * stride)
+            before = max(0, total // 2 if mode == b"SAME_UPPER" else total - total // 2)
+            crops.append(cropping(before, total - before - extra, stride))
+        else:
+            crops.append(((pads[axis], pads[axes + axis]), extra))
+    return [sides for sides, _ in crops], [extra for _, extra in crops]

@@ -3,14 +3,13 @@
 import re
 from collections.abc import Sequence
 
-from ...kernels.operations import Attention, Conv2d, Conv3d, Matmul
+from ...kernels.operations import Attention, Conv2d, Conv3d, ConvTranspose2d, Matmul
 from ...kernels.operations.attention.arranging import Stacking
 from ...kernels.operations.conv3d.problem import VOLUME_LAYOUT
 from ...kernels.operations.matmul.broadcasting import broadcast
 from .workload import Entry
 
 BACKWARD = "backward pass"
-TRANSPOSED = "transposed convolution"
 RECURRENT = "recurrent layer"
 ATTENTION = "fused attention"
 
@@ -58,6 +57,42 @@ def convolution(
         stride, dilation = (1, *stride), (1, *dilation)
         padding = padding if isinstance(padding, str) else ((0, 0), *padding)
     return Conv2d(input, weight, stride, padding, dilation, groups, dtype, layout)
+
+
+def transposed_convolution(
+    input: Sequence[int],
+    weight: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    output_padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    dtype: str,
+    layout: str = "nchw",
+) -> Entry:
+    """A 1-D one has height 1. `weight` starts with the input's channels, as in PyTorch."""
+    if len(weight) > 4:
+        return f"{len(weight) - 2}-D transposed convolution"
+    if (dtype := dtype_name(dtype)) not in _COMPUTED:
+        return f"{dtype} transposed convolution"
+    if any(min(sides) < 0 for sides in padding):
+        return "convolution with negative padding"
+    if len(weight) == 3:
+        input, weight = ((*shape[:2], 1, *shape[2:]) for shape in (input, weight))
+        stride, dilation = (1, *stride), (1, *dilation)
+        padding, output_padding = ((0, 0), *padding), (0, *output_padding)
+    geometry = stride, padding, output_padding, groups, dilation
+    return ConvTranspose2d(input, weight, *geometry, dtype, layout)
+
+
+def cropping(before: int, after: int, stride: int) -> tuple[tuple[int, int], int]:
+    """The padding and output padding of an axis, as PyTorch would spell them if it can.
+
+    Other libraries crop less at the end, or a negative amount, where PyTorch has output padding.
+    """
+    if 0 < before - after < stride:
+        return (before, before), before - after
+    return ((before, 0), -after) if -stride < after < 0 else ((before, after), 0)
 
 
 def product(

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .api import attention, candidates, conv2d, conv3d, matmul, plan
+from .api import attention, candidates, conv2d, conv3d, conv_transpose2d, matmul, plan
 from .kernels.custom import register_kernel
 from .kernels.errors import (
     DataError,
@@ -14,7 +14,7 @@ from .kernels.errors import (
     OperandError,
     ProblemError,
 )
-from .kernels.operations import Attention, Conv2d, Conv3d, Matmul
+from .kernels.operations import Attention, Conv2d, Conv3d, ConvTranspose2d, Matmul
 from .kernels.plans import Plan
 from .selection import allow, deny, freeze, pin, reload, select, tune, use_frozen
 from .selector.choosing.choice import Alternative, Choice
@@ -28,6 +28,7 @@ __all__ = [
     "Client",
     "Conv2d",
     "Conv3d",
+    "ConvTranspose2d",
     "DataError",
     "DeviceError",
     "KernelpickError",
@@ -43,6 +44,7 @@ __all__ = [
     "candidates",
     "conv2d",
     "conv3d",
+    "conv_transpose2d",
     "deny",
     "freeze",
     "matmul",

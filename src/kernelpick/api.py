@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .kernels import registry
@@ -17,11 +17,13 @@ from .kernels.operations import (
     Attention,
     Conv2d,
     Conv3d,
+    ConvTranspose2d,
     Matmul,
     checked_problem,
     make_plan,
 )
 from .kernels.operations.attention import arranging
+from .kernels.operations.conv_transpose2d.problem import CropLike
 from .kernels.operations.matmul.broadcasting import Broadcast, broadcast
 from .kernels.plans import Plan, borrow_out
 from .kernels.problems import PaddingLike, PairLike, Problem, Shape
@@ -135,12 +137,40 @@ def conv3d(
     return _convolve(Conv3d, x, weight, bias, geometry, kernel, activation, out, constraints)
 
 
+def conv_transpose2d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: PairLike = 1,
+    padding: CropLike = 0,
+    output_padding: PairLike = 0,
+    groups: int = 1,
+    dilation: PairLike = 1,
+    kernel: str | None = None,
+    *,
+    activation: str | None = None,
+    out: Any = None,
+    max_workspace: int | None = None,
+    max_error: float | None = None,
+    exact: bool = False,
+) -> Any:
+    """The transposed convolution of (N, C, H, W) images by a (C, K/groups, R, S) weight.
+
+    The arguments up to `dilation` are PyTorch's, in its order. All else is as in `conv2d`.
+    """
+    constraints = constraints_of(max_workspace, max_error, exact)
+    geometry = (stride, padding, output_padding, groups, dilation)
+    return _convolve(
+        ConvTranspose2d, x, weight, bias, geometry, kernel, activation, out, constraints
+    )
+
+
 def _convolve(
-    problem_class: type[Conv2d | Conv3d],
+    problem_class: Callable[..., Problem],
     x: Any,
     weight: Any,
     bias: Any,
-    geometry: tuple[Any, Any, Any, int],
+    geometry: Sequence[Any],
     kernel: str | None,
     activation: str | None,
     out: Any,

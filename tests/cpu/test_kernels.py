@@ -9,7 +9,7 @@ import pytest
 from cases import CONVOLUTIONS, check, in_dtype_of, layouts
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
-from strategies import convolutions, products, volumes
+from strategies import convolutions, products, transposed_convolutions, volumes
 
 from kernelpick import _native
 from kernelpick.kernels import registry
@@ -56,6 +56,8 @@ def problems_for(kernel, device):
         return products(min(80, max(min(case.m, case.n, case.k) for case in cases)))
     if kernel.op == "conv3d":
         return st.sampled_from(cases).flatmap(volumes)
+    if kernel.op == "conv_transpose2d":
+        return st.sampled_from(cases).flatmap(transposed_convolutions)
     if kernel.op != "conv2d":
         return st.sampled_from(cases)
     if 2 * len(cases) > len(CONVOLUTIONS):
@@ -86,10 +88,10 @@ def test_cases(kernel, device):
 def test_random_problems(kernel, device):
     checked = set()
 
-    # The 3-D kernels run on 2-D ones, which have had their own 25.
-    @settings(
-        max_examples=12 if kernel.op == "conv3d" else 25, suppress_health_check=list(HealthCheck)
-    )
+    # The 3-D and transposed kernels run on 2-D ones, which have had their own 25.
+    examples = 12 if kernel.op in ("conv3d", "conv_transpose2d") else 25
+
+    @settings(max_examples=examples, suppress_health_check=list(HealthCheck))
     @given(data=st.data())
     def draw_and_check(data):
         problem = in_dtype_of(kernel, data.draw(problems_for(kernel, device)))

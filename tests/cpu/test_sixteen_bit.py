@@ -20,7 +20,7 @@ INT16 = [
     for kernel in registry.backend("cpu").kernels()
     if kernel.name.endswith(".int16") and kernel.op != "attention"  # test_attention.py has that.
 ]
-FILTERS = [(3, 3), (5, 5), (1, 7), (7, 1), (1, 3), (3, 1)]
+FILTERS = [(3, 3), (5, 5), (1, 7), (7, 1), (1, 3), (3, 1), (2, 2), (1, 2)]
 
 
 def problems_of(kernel):
@@ -33,6 +33,14 @@ def problems_of(kernel):
             for stride in (1, 2)
         )
         return [next(each for each in volumes if not WIDER.exclusion(kernel, each, HOST))]
+    if kernel.op == "conv_transpose2d":
+        upsamplings = (
+            kp.ConvTranspose2d((13, 30, 6, 6), (30, 6, *taps), stride)
+            for taps, stride in (((4, 4), 2), ((6, 6), 2), ((1, 4), (1, 2)))
+        )
+        return [
+            next(layer for layer in upsamplings if not ANY_ERROR.exclusion(kernel, layer, HOST))
+        ]
     layers = (
         kp.Conv2d((13, channels, 12, 12), (24, channels, *taps), stride)
         for channels in (300, 30)
@@ -52,11 +60,15 @@ class Data:
     x: np.ndarray
     w: np.ndarray
 
+    def arrays(self):
+        if self.problem.op == "matmul":
+            return {"a": self.x[None], "b": self.w.T[None]}
+        transposed = self.problem.op == "conv_transpose2d"
+        return {"x": self.x, "weight": self.w.swapaxes(0, 1) if transposed else self.w}
+
     def results(self):
         """Ours and the reference, each with a row for each of x."""
-        arrays = {"x": self.x, "weight": self.w}
-        if self.problem.op == "matmul":
-            arrays = {"a": self.x[None], "b": self.w.T[None]}
+        arrays = self.arrays()
         plan, given = planned(self.kernel, self.problem, HOST, arrays)
         with np.errstate(all="ignore"):
             expected = OPERATIONS[self.problem.op].reference(self.problem, widened(arrays))
@@ -77,6 +89,8 @@ class Data:
 def data(request):
     kernel, p = request.param
     shapes = ((p.m, p.k), (p.n, p.k)) if p.op == "matmul" else (p.input, p.weight)
+    if p.op == "conv_transpose2d":
+        shapes = p.input, (p.weight[1], p.weight[0], *p.weight[2:])
     rng = np.random.default_rng(0)
     return Data(kernel, p, *(rng.standard_normal(shape, np.float32) for shape in shapes))
 
@@ -131,10 +145,7 @@ def test_all_ones_at_any_depth(depth):
 
 
 def test_threads_do_not_change_the_result(data):
-    arrays = {"x": data.x, "weight": data.w}
-    if data.problem.op == "matmul":
-        arrays = {"a": data.x[None], "b": data.w.T[None]}
-    results = []
+    arrays, results = data.arrays(), []
     for threads in (1, 3):
         device = dataclasses.replace(HOST, threads=threads)
         plan, given = planned(data.kernel, data.problem, device, arrays)

@@ -144,7 +144,10 @@ CASES = {
         lambda m, x: torch.cat([F.interpolate(m.a(x), scale_factor=(2, 3)), m.up(x)], 1),
         ["Convolution", "Upsampling"],
     ),
-    "overlapping upsampling": (lambda m, x: m.overlapping(m.a(x)), ["Convolution"]),
+    "overlapping upsampling": (
+        lambda m, x: m.overlapping(m.a(x)),
+        ["Convolution", "TransposedConvolution"],
+    ),
     "1-D": (
         lambda m, x: m.line(m.line_norm(m.line(y := x.flatten(2))) + y),
         ["Convolution norm residual", "Convolution"],
@@ -337,7 +340,7 @@ AUTOCAST = {
 }
 AUTOCAST["regions"] = (
     in_and_out_of_autocast,
-    ["Convolution", "Linear", "Attention", "Linear", "Convolution", "Convolution"],
+    ["Convolution", "Linear", "Attention", "Linear", "TransposedConvolution"] + ["Convolution"] * 2,
 )
 AUTOCAST["write"] = cast_before_a_write, ["Convolution"] * 3
 

@@ -5,7 +5,7 @@ import pytest
 
 from kernelpick import api
 from kernelpick.kernels.errors import DataError
-from kernelpick.kernels.operations import Attention, Conv2d, Conv3d, Matmul
+from kernelpick.kernels.operations import Attention, Conv2d, Conv3d, ConvTranspose2d, Matmul
 from kernelpick.selector.workloads.aten import is_read, skip_reason
 from kernelpick.selector.workloads.files import read_workload
 from kernelpick.selector.workloads.recording import record
@@ -44,11 +44,12 @@ def test_onnx_shapes_are_inferred_without_the_weights(onnx_file):
     """
     weights = {"w": (32, 2, 3, 3), "v": (32, 32, 2, 2), "u": (12, 7), "t": (9, 800)}
     workload = read_workload(onnx_file("float[batch, 4, 10, 10] x", body, **weights))
-    assert workload.skipped == {"transposed convolution": 1}
+    assert workload.skipped == {}
     assert list(workload.counts) == [
         Conv2d((1, 4, 10, 10), (32, 2, 3, 3), (2, 1), ((0, 2), (1, 3)), groups=2),
         Conv2d((1, 32, 5, 12), (32, 32, 2, 2), padding=((1, 0), (1, 0))),
         Conv2d((1, 32, 5, 12), (32, 32, 2, 2), padding=((0, 1), (0, 1))),
+        ConvTranspose2d((1, 32, 5, 12), (32, 32, 2, 2)),
         Matmul(160, 7, 12, constant_b=True),
         Matmul(5, 5, 7, 32),
         Matmul(1, 9, 800, trans_b=True, constant_b=True),

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from kernelpick.cli import command
 from kernelpick.kernels.errors import DataError
-from kernelpick.kernels.operations import Conv2d, Conv3d, Matmul
+from kernelpick.kernels.operations import Conv2d, Conv3d, ConvTranspose2d, Matmul
 from kernelpick.selector.workloads.files import read_workload
 from kernelpick.selector.workloads.onednn import BenchdnnReader
 
@@ -27,6 +27,7 @@ SAMPLE = {
 SIZES = "mb1_ic8oc16_ih20oh20kh3sh1dh0ph1_iw30ow30kw3sw1dw0pw1"
 CONV = Conv2d((1, 8, 20, 30), (16, 8, 3, 3), padding=1)
 DRIVER = "./bin/MIOpenDriver conv -n 1 -c 8 -H 20 -W 30 -k 16 -y 3 -x 3 -p 1 -q 1"
+UPSAMPLED = ConvTranspose2d((1, 8, 20, 30), (8, 16, 3, 3), 2, 1, (1, 0))
 VOLUME = Conv3d((1, 3, 8, 9, 7), (4, 3, 3, 1, 3), (2, 1, 1), (1, 0, 1), layout="ndhwc")
 VOLUME_DRIVER = "MIOpenDriver conv -n 1 -c 3 -H 9 -W 7 -k 4 -y 1 -x 3 -q 1 -_ 3 -I NDHWC -F 1"
 
@@ -55,6 +56,9 @@ def read(tmp_path):
     [
         ('ic3ih32oc8oh32kh3n"a:b*4"', Conv2d((2, 3, 32, 32), (8, 3, 3, 3), padding=1), 4),
         ('mb1ic3ih9oc8kh3n"a"*2 # *7', Conv2d((1, 3, 9, 9), (8, 3, 3, 3)), 2),
+        (verbose("deconvolution", "mb1_ic8oc16_ih20oh40kh3sh2ph1_iw30ow59kw3sw2pw1"), UPSAMPLED, 1),
+        ("--deconv mb1ic8iw9oc4kw4sw2", ConvTranspose2d((1, 8, 1, 9), (8, 4, 1, 4), (1, 2)), 1),
+        (f"{DRIVER} -F 1 -m trans -u 2 -v 2 -Y 1", UPSAMPLED, 1),
         ("mb1ic3id8oc4kd3", Conv3d((1, 3, 8, 8, 8), (4, 3, 3, 3, 3)), 1),
         ("--stag=axb mb1_ic3oc4_id8od4kd3sd2dd0pd1_ih9oh9kh1_iw7ow7kw3pw1", VOLUME, 1),
         (f"{VOLUME_DRIVER} --in_d 8 --fil_d 3 --pad_d 1 --conv_stride_d 2 # -n 9", VOLUME, 1),
@@ -122,7 +126,7 @@ def test_a_line_gives_its_problem(read, line, problem, count):
     [
         (f"--dir=BWD_D\n{SIZES}", "backward pass"),
         (f"--cfg=u8s8u8 {SIZES}", "int8 convolution"),
-        (f"--deconv {SIZES}", "transposed convolution"),
+        ("--deconv mb1ic3id8oc4kd2sd2", "3-D transposed convolution"),
         ("mb1ic3ih9oc8oh2kh3ph0", "convolution with negative padding"),
         ("--batch=shapes_other", "benchdnn --batch: name that file as well"),
         (verbose(prop="backward_weights"), "backward pass"),
@@ -134,11 +138,9 @@ def test_a_line_gives_its_problem(read, line, problem, count):
             f"MIOpen(HIP): Command [LogCmdFindConvolution] {DRIVER} -F 1",
             "MIOpen's search for an algorithm",
         ),
-        (verbose("deconvolution"), "transposed convolution"),
         (verbose("matmul", "8x4:4x6", dtype="s8"), "int8 product"),
         (verbose("matmul", "8x4:4x6").replace("wei:f32", "wei:u4"), "float32 by int4 product"),
         (f"{DRIVER} -F 2", "backward pass"),
-        (f"{DRIVER} -F 1 -m trans", "transposed convolution"),
         (f"{DRIVER} -F 1".replace("conv", "convint8"), "int8 convolution"),
         ("ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_Half_TN,tn_8_8_8_ld", "float8 product"),
         ("op,m,n,k,dtype\nmatmul,1,2,3,int8", "int8 matmul"),

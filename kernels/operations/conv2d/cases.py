@@ -39,4 +39,6 @@ CONVOLUTIONS = {
     "groups of sixteen": Conv2d((2, 48, 5, 27), (48, 16, 3, 3), 1, 1, groups=3),
     "groups of sixteen strided": Conv2d((1, 32, 6, 15), (32, 16, 2, 3), 2, 1, groups=2),
     "two wide groups": Conv2d((2, 38, 9, 9), (46, 19, 3, 3), 1, 1, groups=2),
+    "2x2": Conv2d((2, 18, 9, 13), (20, 18, 2, 2), padding="same"),
+    "1x2": Conv2d((2, 18, 3, 15), (20, 18, 1, 2), padding=(0, 1)),
 }

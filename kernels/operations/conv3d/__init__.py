@@ -8,7 +8,6 @@ from ..operation import SIZE_SCHEMA, Operation, Schema, array_schema
 from ..projection import Projection
 from . import sampling
 from .cases import VOLUMES
-from .plan import Conv3dPlan
 from .problem import LAYOUTS, VOLUME_LAYOUT, Conv3d
 
 _SIDES = {"anyOf": [SIZE_SCHEMA, array_schema(SIZE_SCHEMA, 2)]}
@@ -35,7 +34,7 @@ _FIELD_SCHEMAS: dict[str, Schema] = {
 class Conv3dOperation(Operation[Conv3d]):
     problem_class = Conv3d
     cases = VOLUMES
-    plan_class = Conv3dPlan
+    plan_class = convolution.ConvolutionPlan
     example = Conv3d((1, 32, 16, 16, 16), (32, 32, 3, 3, 3), padding=1, layout="ndhwc")
     field_schemas = _FIELD_SCHEMAS
     headline = "{input} \N{ASTERISK OPERATOR} {weight}"

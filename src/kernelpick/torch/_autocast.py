@@ -10,8 +10,8 @@ from ._calls import arguments, example, is_dense, is_opaque, mutates, name
 _CAST = torch.ops.aten._to_copy.default
 # The calls that kernels can take, of those that autocast runs in a half type.
 _LOWERED_NAMES = """
-    addmm bmm conv1d conv2d conv3d conv_transpose2d conv_transpose3d linear matmul mm
-    scaled_dot_product_attention
+    addmm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear matmul
+    mm scaled_dot_product_attention
 """
 _LOWERED = frozenset(_LOWERED_NAMES.split())
 

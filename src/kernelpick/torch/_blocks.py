@@ -84,7 +84,7 @@ def find_blocks(operations: Sequence[FusedOp], wiring: Sequence[Wiring]) -> dict
     blocks: dict[int, Block] = {}
     free = 0
     for index, operation in enumerate(operations):
-        if not isinstance(operation, Convolution) or not _is_depthwise(operation):
+        if type(operation) is not Convolution or not _is_depthwise(operation):
             continue
         first = last = index
         if index > free and _feeds(operations, wiring, index - 1, pointwise=index - 1):

@@ -27,8 +27,10 @@ from ._partition import form_stretches
 from ._program import FusedOpCache, Program
 from ._rewrites import make_masks_additive, merge_linear_layers, put_heads_side_by_side
 from ._steps import CallSite
+from ._transposed import TransposedConvolution
 
 _SHARED = FusedOpCache()
+_CHANNELS_LAST = (Convolution, TransposedConvolution, Upsampling, Join, MaxPool)
 _BATCH_NORM = "input running_mean running_var weight bias training"
 _LAYERS_WITH_FLOATS = ("batch_norm", "layer_norm", "hardtanh", "dropout", "pad", "leaky_relu")
 # Random numbers are drawn in memory order, and channels-last statistics lose digits.
@@ -172,7 +174,7 @@ def _keep_layouts(graph: Graph, transparent: bool) -> set[Node]:
     moved: set[Node] = set()
     for node in list(graph.nodes):
         spec = node.meta.get("operation")
-        if "moved" in node.meta or (spec and spec.kind in (Convolution, Upsampling, Join, MaxPool)):
+        if "moved" in node.meta or (spec and spec.kind in _CHANNELS_LAST):
             moved.add(node)
         elif not spec and transparent and _is_layout_bound(node):
             for operand in moved.intersection(node.all_input_nodes):

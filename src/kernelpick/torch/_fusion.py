@@ -28,6 +28,7 @@ from ._calls import (
 from ._layers import Convolution, Linear, Norm, Product, Upsampling
 from ._moves import Join, MaxPool
 from ._operations import FusedOp
+from ._transposed import TransposedConvolution
 from ._weights import Weight, evaluated, find_weights, weights_in
 
 _GRAPH_ACTIVATIONS = ("gelu_tanh", "sigmoid", "leaky_relu")
@@ -84,8 +85,9 @@ class _Fuser:
             "conv1d": self._convolution,
             "conv2d": self._convolution,
             "conv3d": self._convolution,
-            "conv_transpose2d": self._upsampling,
-            "conv_transpose3d": self._upsampling,
+            "conv_transpose1d": self._transposed,
+            "conv_transpose2d": self._transposed,
+            "conv_transpose3d": self._transposed,
             "linear": self._linear,
             "addmm": self._addmm,
             "max_pool2d": self._max_pool,
@@ -164,7 +166,7 @@ class _Fuser:
         spec = FusedOpSpec(Convolution, [call["input"]], settings)
         return spec if _has_kernels(node, axes) else None
 
-    def _upsampling(self, node: Node) -> FusedOpSpec | None:
+    def _transposed(self, node: Node) -> FusedOpSpec | None:
         defaults = {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
         call = arguments(node, _TRANSPOSED_ARGUMENTS, **defaults)
         axes = int(name(node)[-2])
@@ -173,7 +175,14 @@ class _Fuser:
             return None
         wanted = defaults | {"stride": hints(example(call["weight"]).shape[2:])}
         tiles = all(per_axis(call[key], axes) == per_axis(wanted[key], axes) for key in wanted)
-        return FusedOpSpec(Upsampling, [call["input"]], held) if tiles else None
+        if tiles and axes > 1:
+            return FusedOpSpec(Upsampling, [call["input"]], held)
+        geometry = {key: per_axis(call[key], axes) for key in defaults}
+        # A GPU has no kernel but the one that PyTorch calls itself.
+        if axes == 3 or None in geometry.values() or not example(node).is_cpu:
+            return None
+        settings = held | geometry | {"groups": call["groups"]}
+        return FusedOpSpec(TransposedConvolution, [call["input"]], settings)
 
     def _linear(self, node: Node) -> FusedOpSpec | None:
         call = arguments(node, "input weight bias")
@@ -314,7 +323,7 @@ class _Fuser:
 
     def _residual(self, spec: FusedOpSpec, value: Node, user: Node) -> bool:
         adds = name(user) in ("add", "add_", "iadd") and len(user.args) == 2 and not user.kwargs
-        if spec.kind is not Convolution or not adds:
+        if spec.kind not in (Convolution, TransposedConvolution) or not adds:
             return False
         left, right = user.args
         other = right if left is value else left

@@ -109,8 +109,20 @@ def _cudnn_convolution(x, weight, padding, stride, dilation, groups, *modes, out
     return out.copy_(convolve(x, weight, None, stride, padding, dilation, groups))
 
 
+def _cudnn_transposed(x, weight, padding, output_padding, stride, dilation, groups, *modes, out):
+    World.log.append((("cudnn", *modes), _streams[-1].cuda_stream))
+    if World.dry:
+        return out
+    x, weight = (tensor.double() for tensor in (x, weight))
+    if modes[-1]:
+        x, weight = (real.from_numpy(to_tf32(t.float().numpy())).double() for t in (x, weight))
+    geometry = stride, padding, output_padding, groups, dilation
+    return out.copy_(real.conv_transpose2d(x, weight, None, *geometry))
+
+
 _library = real.library.Library("aten", "IMPL")
 _library.impl("cudnn_convolution.out", _cudnn_convolution, "CPU")
+_library.impl("cudnn_convolution_transpose.out", _cudnn_transposed, "CPU")
 
 
 class Torch:

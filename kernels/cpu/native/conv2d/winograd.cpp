@@ -200,6 +200,8 @@ void add_winograd(Catalog& catalog) {
   add(square_tile<4, 3>(), {{12, tiles, int16}, {24, tiles, int16}, {54, tiles, int16}, {54, channels, int16}, {24, images}});
   add(square_tile<5, 3>(), {{24, tiles, int16}, {54, channels, int16}});
   add(square_tile<6, 3>(), {{12, tiles}, {36, tiles}, {54, channels}});
+  add(square_tile<3, 2>(), {{54, channels, int16}});
+  add(square_tile<5, 2>(), {{54, channels, int16}});
   add(square_tile<2, 5>(), {{54, channels, int16}});
   add(square_tile<4, 5>(), {{24, tiles}, {54, channels}});
   add(square_tile<2, 3, 2>(), {{54, channels, int16}});

@@ -313,7 +313,7 @@ class SegmentedKernel final : public ConvKernel {
 
   Reason refuses(const Conv2d& p, const Machine&) const override {
     if (p.r != 1 || p.stride_h != 1 || p.stride_w != 1) return "it needs a filter of one row, and stride 1";
-    const Index least = std::max<Index>(3, tile_.taps - 1);
+    const Index least = tile_.taps <= 3 ? tile_.taps : tile_.taps - 1;
     if (p.s < least) return {"it needs at least %g taps", double(least)};
     if (p.s > tile_.taps && tile_.taps != tile_.outputs) return {"it needs at most %g taps", double(tile_.taps)};
     if (lines(p).halo > kMostHalo) return "the dilated filter reaches too far";
@@ -372,6 +372,9 @@ void add_winograd_segments(Catalog& catalog) {
       catalog.add<SegmentedKernel>(tile, tuning, Precision::full);
       if (tile.measured_input) catalog.add<SegmentedKernel>(tile, tuning, Precision::int16);
     }
+  // Two taps are rare, except as the phases of a transposed convolution.
+  for (const Precision precision : {Precision::full, Precision::int16})
+    catalog.add<SegmentedKernel>(Along<Transform<6, 2>>::transforms(), Tuning{48, true}, precision);
 }
 
 }  // namespace kp::KP_ISA

@@ -8,6 +8,7 @@
 
 #include "conv3d/depth_schemes.h"
 #include "core/balance.h"
+#include "core/bricks.h"
 #include "core/halves.h"
 #include "core/pack.h"
 #include "core/tiling.h"
@@ -20,19 +21,6 @@ struct BrickTuning {
   Index tile;   // The side of that kernel's tiles, or 1.
   Index tiles;  // The most in a brick's plane.
   bool shared;  // All threads work on one brick. Otherwise each has its own.
-};
-
-// `count` things in equal steps, of which the last may be shorter.
-struct Cut {
-  Index count, step;
-
-  Cut(Index count, Index most, Index grain = 1) : count(count) {
-    const Index units = ceil_div(count, grain), parts = ceil_div(units, std::max<Index>(most, 1));
-    step = std::min(count, ceil_div(units, parts) * grain);
-  }
-  Index parts() const { return ceil_div(count, step); }
-  Range operator[](Index part) const { return {part * step, std::min(count, (part + 1) * step)}; }
-  Index last() const { return count - (parts() - 1) * step; }
 };
 
 // The sizes that a kernel's description and its runner agree on.
@@ -59,16 +47,6 @@ struct Bricks {
   // The elements of one line of the input or the result, and how many lines a thread converts.
   double line_size(const Conv3d& p) const { return std::max(double(p.w.span(columns.step)) * p.c, double(columns.step) * p.k); }
   static Index lines(const Conv3d& p, const DepthScheme& scheme) { return 1 + (scheme.transform ? scheme.inputs(p) : 1); }
-
-  // Calls body(index, slabs, rows, columns) for each distinct size that bricks have.
-  template <class Body>
-  void each_size(const Body& body) const {
-    for (int index = 0; index < kSizes; ++index) {
-      const auto size = [&](const Cut& cut, int bit) { return !(index & bit) ? cut.step : cut.last() < cut.step ? cut.last() : 0; };
-      if (size(slabs, 4) && size(rows, 2) && size(columns, 1)) body(index, size(slabs, 4), size(rows, 2), size(columns, 1));
-    }
-  }
-  static constexpr int kSizes = 8;
 
  private:
   // A dilated convolution's tiles interleave.
@@ -159,7 +137,7 @@ class BrickRunner final : public Runner {
       fill_filters(filters.get(), weight);
       Constants constants{{filters.get()}, {}, Activation::none, g.weights->part(weight)};
       if (writes_in_place_) constants.bias.data = biases_.data(), constants.activation = g.activation;
-      bricks_.each_size([&](int size, Index slabs, Index rows, Index columns) {
+      each_brick_size(bricks_.slabs, bricks_.rows, bricks_.columns, [&](int size, Index slabs, Index rows, Index columns) {
         runners_[size].push_back(plan(kernel, plane_problem(g, scheme_, slabs, rows, columns), device, constants));
         most = std::max(most, runners_[size].back()->workspace());
       });
@@ -212,8 +190,7 @@ class BrickRunner final : public Runner {
              planes + plane_step_ + line * width * scheme_.channels(g), lines);
     });
 
-    const auto& runners = runners_[4 * (slabs.size() < bricks_.slabs.step) + 2 * (rows.size() < bricks_.rows.step) +
-                                   (columns.size() < bricks_.columns.step)];
+    const auto& runners = runners_[brick_size(bricks_.slabs, slabs, bricks_.rows, rows, bricks_.columns, columns)];
     for (Index product = 0; product < products_; ++product) {
       Tensor inputs[2] = {{planes + (product + 1) * plane_step_}}, output{planes + product * plane_step_};
       if (writes_in_place_) {
@@ -340,7 +317,7 @@ class BrickRunner final : public Runner {
   std::vector<T> zeros_;   // The line that padding reads.
   std::vector<T> biases_;  // Repeated for each voxel of a line.
   Index lines_size_;
-  std::vector<std::unique_ptr<Runner>> runners_[Bricks::kSizes];  // By size of brick, and by filter.
+  std::vector<std::unique_ptr<Runner>> runners_[kBrickSizes];  // By size of brick, and by filter.
   Layout layout_;
   Slot<T> planes_, lines_;
   Slot<std::byte> plane_scratch_;
