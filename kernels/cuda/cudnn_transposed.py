@@ -8,7 +8,8 @@ from ..kernel import Constants, Runner
 from . import driver
 from .arrays import GpuArray
 from .cudnn import Cudnn3d, _tensor, on_current_stream
-from .elementwise import dense_copy, epilogue_of, finish
+from .elementwise import epilogue_of, finish
+from .snapshots import Weights
 
 
 class CudnnTransposed(Cudnn3d):
@@ -24,7 +25,7 @@ class CudnnTransposed(Cudnn3d):
 
     def build(self, problem: Any, device: Device, constants: Constants) -> Runner:
         torch, layout = driver.torch(), problem.layout
-        weights = _tensor(dense_copy(constants.weight, layout), layout)
+        weights = _tensor(Weights(constants.weight, constants.shared).dense(layout), layout)
         padding = [before for before, _ in problem.padding]
         geometry = padding, problem.output_padding, problem.stride, problem.dilation, problem.groups
         constants = dataclasses.replace(constants, weight=None, shared=None)

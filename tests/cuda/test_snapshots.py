@@ -13,7 +13,7 @@ from kernelpick.kernels.operations import Conv2d, Matmul, make_plan
 
 TILED, HELD = zoo.KERNELS["cuda.gemm.simt.64x64"], Matmul(24, 40, 16, constant_b=True)
 A, B = np.ones((24, 16), np.float32), np.ones((16, 40), np.float32)
-WEIGHTED = [name for name, k in zoo.KERNELS.items() if k.op in ("matmul", "conv2d", "conv3d")]
+WEIGHTED = [name for name, kernel in zoo.KERNELS.items() if kernel.op != "attention"]
 
 
 def held_plan(shared=None):

@@ -83,6 +83,19 @@ def test_cudnn_s_bound_covers_its_winograd_on_5x5_filters(fields, bounded):
     assert (CUDNN not in kp.select(problem, zoo.HOPPER.name, explain=True).excluded) == bounded
 
 
+@pytest.mark.parametrize(
+    ("name", "problem", "bounded"),
+    [
+        ("transposed", kp.ConvTranspose2d((1, 32, 9, 9), (32, 32, 5, 5)), False),
+        ("transposed", kp.ConvTranspose2d((1, 32, 9, 9), (32, 32, 5, 5), stride=2), True),
+        ("3d", kp.Conv3d((1, 32, 9, 9, 9), (32, 32, 1, 5, 5)), False),
+        ("3d", kp.Conv3d((1, 32, 9, 9, 9), (32, 32, 5, 5, 5)), True),
+    ],
+)
+def test_cudnn_s_other_convolutions_have_that_bound_too(name, problem, bounded):
+    assert (zoo.KERNELS[f"{CUDNN}.{name}"].error(problem) < 4e-3) == bounded
+
+
 def test_cudnn_s_bound_with_tf32_covers_its_winograd_on_3x3_filters():
     problem, kernel = Conv2d((1, 64, 8, 8), (64, 64, 3, 3)), zoo.KERNELS[f"{CUDNN}.tf32"]
     strided = kernel.error(zoo.changed(problem, stride=2))
