@@ -104,11 +104,14 @@ class PhaseKernel final : public TransposedKernel {
       const double bytes = stack.elements(p, bricks.size()) * machine.itemsize;
       const double runs = p.groups == 1 && p.dilation_w == 1 ? stack.down.phases.size() : p.groups * stack.phases();
       const double positions = double(bricks.images.step) * bricks.rows.step * bricks.columns.step;
-      total += bricks.count() * (2 * machine.stream_cycles(bytes, bytes) + 10 * runs * positions + 500);
+      // Threads that share a brick read what the others have written.
+      const double passes = tuning_.shared && machine.threads > 1 ? 16 : 3;
+      total += bricks.count() * (passes * machine.stream_cycles(bytes, 0) + 10 * runs * positions + 500);
       holes = holes || stack.down.leaves_holes() || stack.across.leaves_holes();
     });
     const double result = double(p.n) * p.output_size() * machine.itemsize;
-    return total + (holes ? machine.stream_cycles(result, result) : 0);
+    // No arithmetic hides the wait for the result's memory.
+    return total + (1 + holes) * machine.stream_cycles(result, p.bytes);
   }
 
   double call_ms(const Conv2d& p, const Machine& machine) const override {
