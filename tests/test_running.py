@@ -262,13 +262,15 @@ def test_plans_for_other_sizes_share_their_weights(name):
         expected = conv2d_reference(large, x, weight)
     else:
         large = dataclasses.replace(small, batch=small.batch + 3)
+        if kernel.declines(large, HOST):
+            large = dataclasses.replace(small, m=small.m + 3)
         weight, x = normal(small.k, small.n), normal(large.batch, large.m, large.k)
         expected = matmul_reference(x, weight)
     first = make_plan(kernel, small, HOST, weight, shared=shared)
     device = dataclasses.replace(HOST, threads=3)
     second = make_plan(kernel, large, device, weight, shared=shared)
     assert first.runner.spans == second.runner.spans
-    close(second(x), expected)
+    close(second(x), expected, max(2e-5, kernel.error(large)))
     del first, second
     assert not shared
 

@@ -5,6 +5,7 @@ reader can tell a field that it does not know from a column of someone's notes.
 """
 
 import json
+from collections.abc import Container
 from typing import Any
 
 from ...kernels.errors import DataError, ProblemError
@@ -24,9 +25,11 @@ def _heading(op: str, column: str) -> str:
     return column if column in _PLAIN.get(op, ("dtype",)) else f"{op}.{column}"
 
 
-def later_columns() -> list[str]:
-    """Those beyond `BASIC` and `EXTRA`. They go at the end of a table."""
-    headings = (_heading(op, name) for op, each in OPERATIONS.items() for name in each.columns)
+def later_columns(ops: Container[str]) -> list[str]:
+    """Those beyond `BASIC` and `EXTRA` that these operations need. They go at the end of a table,
+    so a new operation changes no table that has none of its problems."""
+    used = (op for op in OPERATIONS if op in ops)
+    headings = (_heading(op, name) for op in used for name in OPERATIONS[op].columns)
     return [heading for heading in headings if "." in heading]
 
 
@@ -61,7 +64,7 @@ class ProblemReader:
     def __init__(self, table: Table) -> None:
         self._table = table
         dotted = [name for name in table.columns if "." in name]
-        self._unknown = sorted(set(dotted) - set(later_columns()))
+        self._unknown = sorted(set(dotted) - set(later_columns(OPERATIONS)))
         self._indexes = [table.columns[n] for n in (*BASIC, *EXTRA, *dotted) if n in table.columns]
         self._seen: dict[tuple[str, ...], Problem] = {}
 

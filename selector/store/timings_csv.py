@@ -28,7 +28,9 @@ _COLUMNS = (
 
 
 def write_timings(file: IO[str], devices: Iterable[Timings]) -> None:
-    columns = (*_COLUMNS, *later_columns())
+    devices = list(devices)
+    ops = {problem.op for timings in devices for problem in timings.rows}
+    columns = (*_COLUMNS, *later_columns(ops))
     write_table(file, columns, (row for timings in devices for row in _rows(timings, columns)))
 
 

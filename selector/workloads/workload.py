@@ -52,6 +52,6 @@ class Workload:
             if ".json" in kinds:
                 file.write(self.to_json() + "\n")
             else:
-                columns = (*BASIC, *EXTRA, "count", *later_columns())
+                columns = (*BASIC, *EXTRA, "count", *later_columns({p.op for p in self.counts}))
                 rows = (problem_cells(p) | {"count": n} for p, n in self.counts.items())
                 write_table(file, columns, ([row.get(c) for c in columns] for row in rows))
