@@ -58,8 +58,9 @@ VIEWS = {
 
 def test_public_names():
     assert set(kp.__all__) == {
-        *("Attention", "Conv2d", "Conv3d", "Matmul", "Plan", "Choice", "Alternative"),
-        *("attention", "candidates", "conv2d", "conv3d", "matmul", "plan", "select"),
+        *("Attention", "Conv2d", "Conv3d", "ConvTranspose2d", "Matmul"),
+        *("attention", "conv2d", "conv3d", "conv_transpose2d", "matmul"),
+        *("Plan", "Choice", "Alternative", "candidates", "plan", "select"),
         *("allow", "deny", "freeze", "pin", "register_kernel", "reload", "tune", "use_frozen"),
         *("DataError", "DeviceError", "KernelpickError", "KernelpickWarning"),
         *("NoKernelError", "OperandError", "ProblemError"),

@@ -76,7 +76,7 @@ def launched(world, kernel, problem, device):
         shape = (problem.batch, columns, rows) if transposed else (problem.batch, rows, columns)
         return new(shape).swapaxes(1, 1 + transposed)
 
-    if problem.op == "conv2d":
+    if problem.op != "matmul":
         run = kernel.prepare(problem, device, Constants(new(problem.weight), None, "relu"))
         run(new(problem.input, problem.layout), None, new(problem.output, problem.layout))
     else:
