@@ -7,7 +7,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import kernelpick as kp
 from kernelpick.torch import optimize
+from kernelpick.torch._program import interceptor
 
 
 class Net(nn.Module):
@@ -239,3 +241,25 @@ def test_one_region_serves_any_number_of_threads(threads, check):
             check(fast, model, x)
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("kernel", ["gemm.packed", "gemm.packed.int16", "strassen.constant"])
+def test_a_linear_layer_adds_its_own_residual(kernel, check, stretches):
+    def blocks(m, x):
+        y = x + m.wide(x)
+        y = m.wide(y) + y
+        twice = m.wide(y)
+        return m.wide(y).relu() + y, twice + y, twice
+
+    model, x = Net(blocks), torch.randn(3, 37, 600)
+    model.wide = nn.Linear(600, 600).eval()
+    kp.pin(kp.Matmul(111, 600, 600, trans_b=True, constant_b=True), f"cpu.{kernel}")
+    fast = optimize(model, x, max_error=2e-3)
+    check(fast, model, x, tolerance=2e-3 if "int16" in kernel else 1e-4)
+    assert stretches[-1][:3] == ["layer"] * 3
+    assert stretches[-1].count("element-wise") == 2
+    token = interceptor.set(lambda step, *operands: step.operation.reference(*operands))
+    try:
+        check(fast, model, x)
+    finally:
+        interceptor.reset(token)

@@ -48,6 +48,10 @@ class Runner {
   virtual ~Runner() = default;
   virtual Index workspace() const = 0;
   virtual void run(const Tensor* inputs, const Tensor* outputs, std::byte* scratch) const = 0;
+
+  // Whether it has `run_adding`: `run`, with a float32 residual that is laid out as the result added to it.
+  virtual bool adds() const { return false; }
+  virtual void run_adding(const Tensor*, const float* /*residual*/, const Tensor*, std::byte*) const {}
 };
 
 class CpuKernel : public Kernel {

@@ -235,9 +235,13 @@ class StretchStep:
             self._layers[node] = self._plan_layer(layer, forms, tuple(place.shape), True)
         step: Step = self._layers[node].step
         step.aim(place)
+        own = len(self._spec.layer_dtypes[self._spec.layer_of_node[node]])
+        operands, residual = operands[:own], operands[own:]
         result = intercept(step, *operands) if intercept else call_step(step, *operands)
         if result is not place:
             call_as(_reasons.COPY_TO_PLACE, place.copy_, result)
+        if residual:  # The planner gave the layer's kernel the addition that follows it.
+            place.add_(*residual)
         if views[-1][0] < len(buffers) - 1:
             step.aim(None)  # It must not keep the caller's result alive.
 

@@ -87,6 +87,14 @@ class Staged final : public Runner {
     }
   }
 
+  // A kernel would add the residual before the activation.
+  bool adds() const override { return g.dtype == Dtype::float32 && g.activation == Activation::none && inner_->adds(); }
+
+  void run_adding(const Tensor* inputs, const float* residual, const Tensor* outputs, std::byte* scratch) const override {
+    if constexpr (std::is_same_v<Stored, float>)
+      inner_->run_adding(g.batch, viewed(a_shape_.of(inputs[0]), a_shape_), residual, static_cast<T*>(outputs[0].data), scratch);
+  }
+
  private:
   static Matrices<T> viewed(Stack from, Extent shape) {
     return {static_cast<const T*>(from.data), from.step, from.batch_step, shape.transposed};

@@ -30,8 +30,8 @@ struct MatmulSetup : MatmulSpec {
   MatmulSetup(const MatmulSpec& spec, Matrices<T> constant, const T* biases)
       : MatmulSpec(spec), constant(constant), biases(biases) {}
 
-  Output<T> output(T* c, Index index) const {
-    return {c + index * m * n, n, biases, nullptr, activation};
+  Output<T> output(T* c, Index index, const T* residual = nullptr) const {
+    return {c + index * m * n, n, biases, residual ? residual + index * m * n : nullptr, activation};
   }
 
   // Bias and activation, for whole rows of an algorithm that cannot fuse them.
@@ -64,6 +64,10 @@ struct MatmulAlgorithm {
   virtual ~MatmulAlgorithm() = default;
   virtual Index workspace() const = 0;
   virtual void run(Index batch, Matrices<T> a, Matrices<T> b, T* c, std::byte* scratch) const = 0;
+
+  // Whether it has `run_adding`: `run` with its constant b, and a residual or null.
+  virtual bool adds() const { return false; }
+  virtual void run_adding(Index, Matrices<T>, const T* /*residual*/, T*, std::byte*) const {}
 };
 
 template <class T>

@@ -52,7 +52,7 @@ class Prepacked {
   }
 
   void run(Index batch, const Matrices<T>& a, const T* packed, Index packed_step, T* c,
-           std::byte* scratch) const {
+           std::byte* scratch, const T* residual = nullptr) const {
     const Blocks slices({0, g.k}, kKC<T>);
     balanced(grid_, {batch * blocks_, 1, 1, 1}, panels_.count(), [&](int thread, Cell cell) {
       const Index i = cell.rows.begin / blocks_;
@@ -64,7 +64,7 @@ class Prepacked {
         if (cell.fresh) pack(room, pitch_, block, rows.size(), g.k, true);
         block = {room, pitch_};
       }
-      const Output<T> corner = g.output(c, i).at(rows.begin, columns.begin);
+      const Output<T> corner = g.output(c, i, residual).at(rows.begin, columns.begin);
       if constexpr (std::is_same_v<T, float>)
         if (paired_) {
           const Pair* b = reinterpret_cast<const Pair*>(packed + i * packed_step);

@@ -91,6 +91,9 @@ class Planner {
       require(std::size_t(place) < sizes_.size(), "a graph was given too few sizes");
       sizes.push_back(sizes_[place]);
     }
+    if (node.op == Op::add)
+      for (const int side : {0, 1})
+        if (joins_layer(*in[side], *in[1 - side])) return viewing(in[side]->stored.front());
     if (is_function(node.op)) return function(node.op, *in.front(), *in.back());
     switch (node.op) {
       case Op::input: return input();
@@ -271,6 +274,13 @@ class Planner {
     builder_.add({node_, "layer", std::move(planned.runner), std::move(operands), result, std::move(planned.arguments),
                   std::move(planned.result_strides)});
     return viewing(result);
+  }
+
+  // Whether the layer that gives `sum` now adds `residual` too, which saves a pass.
+  bool joins_layer(const Value& sum, const Value& residual) {
+    if (graph_.nodes()[sum.node].op != Op::layer || sum.shared || sum.stored.empty()) return false;
+    return std::any_of(residual.stored.begin(), residual.stored.end(),
+                       [&](const View& view) { return builder_.add_to_latest(sum.stored.front(), view); });
   }
 
   Value& reshape(Value& x, const Shape& shape) {

@@ -45,13 +45,22 @@ void Schedule::run(const Memory& memory, std::size_t first, std::size_t end) con
       inputs[i] = operand < 0 ? Tensor{} : tensor_at(reinterpret_cast<std::byte*>(address(memory, step.operands[operand])) + offset, strides);
     }
     const Tensor result = tensor_at(address(memory, step.result), step.result_strides);
-    step.runner->run(inputs, &result, scratch.get());
+    if (step.adds) step.runner->run_adding(inputs, address(memory, step.operands.back()), &result, scratch.get());
+    else step.runner->run(inputs, &result, scratch.get());
   });
 }
 
 View ScheduleBuilder::allocate(const Form& form) {
   buffers_.push_back({elements(form.shape)});
   return {form, int(buffers_.size()) - 1};
+}
+
+bool ScheduleBuilder::add_to_latest(const View& result, const View& residual) {
+  Instruction& latest = instructions_.back();
+  if (latest.result.buffer != result.buffer || latest.adds || !latest.runner || !latest.runner->adds()) return false;
+  if (residual.buffer == result.buffer || residual.shape != result.shape || !same_strides(residual, result)) return false;
+  latest.operands.push_back(residual);
+  return latest.adds = true;
 }
 
 bool ScheduleBuilder::relocate(const View& from, const View& to) {

@@ -21,6 +21,7 @@ struct Instruction {
   std::vector<Argument> arguments = {};  // If empty, the operands' addresses.
   Shape result_strides = {};             // As the runner's problem sees them.
   bool in_place = false;                 // Whether the result may lie exactly over an operand.
+  bool adds = false;                     // Whether the last operand is a residual, for `run_adding`.
 };
 
 // It is immutable: any number of threads may run it, each with an arena of its own.
@@ -59,6 +60,9 @@ class ScheduleBuilder {
 
   View allocate(const Form&);
   void add(Instruction instruction) { instructions_.push_back(std::move(instruction)); }
+
+  // Has the latest instruction add `residual` to its result, if that is `result` and its runner can.
+  bool add_to_latest(const View& result, const View& residual);
 
   // Saves a copy where it can: if `from` is a whole buffer of the arena, laid out as `to` is, it
   // is moved there for all its readers and writers.

@@ -28,8 +28,7 @@ class Packed final : public MatmulAlgorithm<T> {
   Index workspace() const override { return layout_.bytes(); }
 
   void run(Index batch, Matrices<T> a, Matrices<T> b, T* c, std::byte* scratch) const override {
-    if (constant_)
-      return prepacked_.run(batch, a, constant_, g.constant.batch_step ? prepacked_.size() : 0, c, scratch);
+    if (constant_) return run_adding(batch, a, nullptr, c, scratch);
     if (batch > 1 && !b.batch_step) {
       prepacked_.fill(shared_.in(scratch), b, 1, nullptr);
       return prepacked_.run(batch, a, shared_.in(scratch), 0, c, scratch);
@@ -42,6 +41,12 @@ class Packed final : public MatmulAlgorithm<T> {
     };
     if (by_matrix_) balanced(g.threads, batch, 1, [&](int thread, Range some) { multiply(thread, some, 0); });
     else parallel(g.threads, [&](int thread) { multiply(thread, {0, batch}, thread); });
+  }
+
+  bool adds() const override { return constant_; }
+
+  void run_adding(Index batch, Matrices<T> a, const T* residual, T* c, std::byte* scratch) const override {
+    prepacked_.run(batch, a, constant_, g.constant.batch_step ? prepacked_.size() : 0, c, scratch, residual);
   }
 
  private:

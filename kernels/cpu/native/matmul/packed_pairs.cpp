@@ -21,11 +21,17 @@ class PackedPairs final : public MatmulAlgorithm<float> {
   Index workspace() const override { return layout_.bytes(); }
 
   void run(Index batch, Matrices<float> a, Matrices<float> b, float* c, std::byte* scratch) const override {
-    if (constant_) return prepacked_.run(batch, a, constant_, g.constant.batch_step ? prepacked_.size() : 0, c, scratch);
+    if (constant_) return run_adding(batch, a, nullptr, c, scratch);
     for (Index i = 0; i < batch; ++i) {
       if (i == 0 || b.batch_step) prepacked_.fill(packed_.in(scratch), b.from(i), 1, room_.in(scratch));
       prepacked_.run(1, a.from(i), packed_.in(scratch), 0, c + i * g.m * g.n, scratch);
     }
+  }
+
+  bool adds() const override { return constant_; }
+
+  void run_adding(Index batch, Matrices<float> a, const float* residual, float* c, std::byte* scratch) const override {
+    prepacked_.run(batch, a, constant_, g.constant.batch_step ? prepacked_.size() : 0, c, scratch, residual);
   }
 
  private:

@@ -66,13 +66,17 @@ class ConstantStrassen final : public MatmulAlgorithm<float> {
 
   Index workspace() const override { return grid_.size() * layout_.bytes(); }
 
-  void run(Index, Matrices<float> a, Matrices<float>, float* c, std::byte* scratch) const override {
+  void run(Index, Matrices<float> a, Matrices<float>, float* c, std::byte* scratch) const override { run_adding(1, a, nullptr, c, scratch); }
+
+  bool adds() const override { return true; }
+
+  void run_adding(Index, Matrices<float> a, const float* residual, float* c, std::byte* scratch) const override {
     balanced(grid_, {ceil_div(g.m, 2), 1, block_, 1}, panels_.count(), [&](int thread, Cell cell) {
       std::byte* mine = scratch + thread * layout_.bytes();
       const Range rows{2 * cell.rows.begin, std::min(g.m, 2 * cell.rows.end)}, columns = panels_[cell.panel];
       if (cell.fresh) sum_rows(a.data, a.step, rows, sums_.in(mine), row_scales_.in(mine));
       multiply_sums(sums_.in(mine), cell.rows.size(), columns, products_.in(mine));
-      combine(products_.in(mine), row_scales_.in(mine), rows.size(), columns, g.output(c, 0).at(rows.begin, columns.begin));
+      combine(products_.in(mine), row_scales_.in(mine), rows.size(), columns, g.output(c, 0, residual).at(rows.begin, columns.begin));
     });
   }
 
