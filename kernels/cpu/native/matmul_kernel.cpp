@@ -18,4 +18,9 @@ double MatmulKernel::call_ms(const Matmul& p, const Machine& machine) const {
   return machine.to_ms(overlapped(cycles(p, machine), memory) + widening, tasks(p, machine));
 }
 
+// A plan packs a constant b, or keeps a copy of it.
+double MatmulKernel::prepare_ms(const Matmul& p, const Machine& machine) const {
+  return p.constant_b ? machine.to_ms(1.5 * p.k * p.n) : 0;
+}
+
 }  // namespace kp

@@ -36,6 +36,7 @@ class MatmulKernel : public KernelOf<Matmul> {
 
   double workspace_bytes(const Matmul&, const Machine&) const override;
   double call_ms(const Matmul&, const Machine&) const override;
+  double prepare_ms(const Matmul&, const Machine&) const override;
 };
 
 }  // namespace kp
