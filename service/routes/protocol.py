@@ -1,12 +1,13 @@
 """The Open Inference Protocol, and the weights that its requests may name."""
 
+import math
 from collections.abc import Iterable
 from importlib import metadata
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Request, Response
 
-from ...kernels.operations import OPERATIONS
+from ...kernels.operations import OPERATIONS, Operation
 from ...kernels.operations.signature import Signature
 from ...kernels.problems import Operand
 from ...selector.store.weights import weight_sizes
@@ -30,12 +31,35 @@ def _described(signature: Signature) -> list[tuple[str, str, list[int]]]:
     return [(each.name, DATATYPES[each.dtype], [-1] * len(each.shape)) for each in operands]
 
 
-def _example(operands: Iterable[Operand]) -> dict[str, Any]:
+def _tensors(operands: Iterable[Operand]) -> dict[str, Any]:
     inputs = [
-        {"name": name, "shape": [1] * len(shape), "datatype": DATATYPES[dtype], "data": [2.0]}
+        {
+            "name": name,
+            "shape": shape,
+            "datatype": DATATYPES[dtype],
+            "data": [2.0] * math.prod(shape),
+        }
         for name, shape, dtype, *_ in operands
     ]
     return {"inputs": inputs}
+
+
+def _example(operands: Iterable[Operand]) -> dict[str, Any]:
+    """Each has one element."""
+    return _tensors(each._replace(shape=(1,) * len(each.shape)) for each in operands)
+
+
+def _call_example(operation: Operation[Any]) -> dict[str, Any]:
+    """Where some parameters must be given, it is the operation's smallest case."""
+    signature, required = operation.signature, operation.fields.keys() - operation.defaults.keys()
+    if required.isdisjoint(signature.parameters):
+        return _example(each for each in signature.inputs if not each.optional)
+    case = min(operation.cases.values(), key=lambda problem: problem.nbytes)
+    given = operation.stored_fields(case)
+    parameters = {name: given[name] for name in signature.parameters if name in given}
+    return _tensors(each for each in case.operands if not each.optional) | {
+        "parameters": parameters
+    }
 
 
 def _weights_example() -> dict[str, Any]:
@@ -99,8 +123,7 @@ async def model_ready(model: Model) -> dict[str, Any]:
 
 def _add_infer_route(op: str) -> None:
     """Each operation has a route of its own, so that OpenAPI can describe its parameters."""
-    example = _example(each for each in OPERATIONS[op].signature.inputs if not each.optional)
-    described = takes(run_request(op), "Inferred", example)
+    described = takes(run_request(op), "Inferred", _call_example(OPERATIONS[op]))
 
     @router.post(f"/v2/models/{op}/infer", name=op, openapi_extra=described)
     async def infer(request: Request) -> Response:

@@ -13,6 +13,7 @@ from .problem import BETWEEN, MobileBlock
 
 _CASES = {
     "whole": MobileBlock((1, 8, 12, 10), 24, 8),
+    "one pixel": MobileBlock((1, 1, 1, 1), 2, 1),
     "strided": MobileBlock((2, 5, 15, 9), 19, 7, stride=2, between="silu"),
     "padded after": MobileBlock((1, 16, 8, 14), 40, 24, stride=2, padding=(0, 1), between="relu"),
     "no expansion": MobileBlock((3, 17, 7, 7), 0, 9, between="hardswish"),
