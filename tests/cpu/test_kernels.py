@@ -148,6 +148,11 @@ def test_no_error_bound_is_below_the_least_that_a_select_assumes():
         kernel.error(problem) / kernel.least_error
         for kernel in KERNELS
         for problem in (*one_term, *OPERATIONS[kernel.op].cases.values())
-        if kernel.least_error and problem.flops and not ANY_ERROR.exclusion(kernel, problem, HOST)
+        if kernel.counterpart
+        and kernel.least_error
+        and problem.flops
+        and not ANY_ERROR.exclusion(kernel, problem, HOST)
+        # Where no input reaches any output, nothing is rounded.
+        if kernel.error(problem) != registry.kernel(kernel.counterpart).error(problem)
     ]
-    assert min(ratios, default=1) >= 1
+    assert min(ratios) >= 1

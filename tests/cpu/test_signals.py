@@ -31,6 +31,7 @@ def test_filters_of_any_length_and_dilation(name, isa):
     problems = [
         *(signal(2, 20, 333, 35, *each) for each in itertools.product((3, 7, 11), (1, 3, 5))),
         *(signal(1, 5, 50, 3, taps, 2, (2 * taps - 2, 0)) for taps in (4, 5, 6, 8, 9, 12, 13, 31)),
+        *(signal(2, 9, 77, 18, 2, dilation) for dilation in (1, 2, 3, 16)),
         signal(3, 17, 4, 70, 7, 9),
         signal(1, 3, 700, 4, 3, 512),
         signal(1, 270, 40, 80, 7, padding="valid"),

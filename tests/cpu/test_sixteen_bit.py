@@ -18,7 +18,8 @@ WIDER = constraints_of(None, BUDGET, False)
 INT16 = [
     kernel
     for kernel in registry.backend("cpu").kernels()
-    if kernel.name.endswith(".int16") and kernel.op != "attention"  # test_attention.py has that.
+    # test_attention.py has attention's, and a block's are those of its layers.
+    if kernel.name.endswith(".int16") and kernel.op not in ("attention", "mobile_block")
 ]
 FILTERS = [(3, 3), (5, 5), (1, 7), (7, 1), (1, 3), (3, 1), (2, 2), (1, 2)]
 

@@ -165,7 +165,7 @@ def test_most_asked_takes_finished_queries_and_leads_back_to_them(page):
     page.get_by_label("Input N, C, H, W").fill("8x64x28x2")
     expect(page.locator("#asked")).to_contain_text("8\N{MULTIPLICATION SIGN}64")
     submit(page, "input", "8x64x28x29")
-    row = page.locator("#demand tr", has_text="8\N{MULTIPLICATION SIGN}64")
+    row = page.locator("#demand tr", has_text="conv2d 8\N{MULTIPLICATION SIGN}64")
     expect(row).to_contain_text("29")
     expect(row.locator(".number")).to_have_text("1")
 

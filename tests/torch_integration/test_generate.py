@@ -73,6 +73,8 @@ def test_any_request_gives_eagers_tokens_with_no_trace_and_no_transform(name, ra
     fast, traces = optimize(model), counters["stats"]["unique_graphs"]
     plan, forms = _native.plan, []
     monkeypatch.setattr(_native, "plan", lambda *a: forms.append(a[-1]) or plan(*a))
+    # These weights are so small that a call's gain could pay for another form of them.
+    monkeypatch.setattr("kernelpick.torch._choosing._PAGING", 1e6)
     first = None
     for batch, length, options in [
         (1, 5, {}),

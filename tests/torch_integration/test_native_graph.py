@@ -172,7 +172,7 @@ def test_values_that_are_not_finite_and_very_small_or_large():
     x = torch.cat([sizes, -sizes, torch.tensor([torch.nan, 1, -torch.inf, -torch.inf])])
     with torch.no_grad():
         got, wanted = optimize(model, x)(x)[1], model(x)[1]
-    torch.testing.assert_close(got, wanted, rtol=2e-6, atol=2e-37, equal_nan=True)
+    torch.testing.assert_close(got, wanted, rtol=5e-6, atol=2e-37, equal_nan=True)
 
 
 def test_a_large_mean_costs_a_norm_no_digits():

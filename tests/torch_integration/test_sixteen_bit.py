@@ -126,4 +126,4 @@ def test_the_vendors_bfloat16_runs_a_float32_layer_whose_budget_admits_it():
     rows = [Timing("cpu.vendor.torch.bfloat16", 1, 1e-3), Timing("cpu.vendor.torch", 1, 2e-3)]
     default_selector().record(AMX, linear, rows)
     assert chosen(linear, AMX, Constraints(max_error=2e-2)) == "cpu.vendor.torch.bfloat16"
-    assert chosen(linear, AMX, Constraints(max_error=2e-3)) is None
+    assert chosen(linear, AMX, Constraints(max_error=2e-3)) in (None, "cpu.gemm.packed.int16")
