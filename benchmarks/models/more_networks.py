@@ -121,7 +121,9 @@ class _PixelAttention(nn.Module):
         self.norm, self.attention = nn.GroupNorm(32, width, 1e-6), networks.Attention(width, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.attention(self.norm(x).flatten(2).transpose(-2, -1)).transpose(-2, -1).reshape(x.shape)
+        return x + self.attention(self.norm(x).flatten(2).transpose(-2, -1)).transpose(
+            -2, -1
+        ).reshape(x.shape)
 
 
 def vae_decoder() -> nn.Module:

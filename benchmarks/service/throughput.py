@@ -87,7 +87,17 @@ def empty_server() -> Iterator[str]:
 def requests_a_second(url: str, bodies: list[str], folder: Path, seconds: int) -> float:
     (folder / "script.lua").write_text(_SCRIPT)
     (folder / "bodies").write_text("\n".join(bodies))
-    command = ["wrk", "-t1", "-c16", f"-d{seconds}", "-s", "script.lua", url, "bodies"]
+    command = [
+        "wrk",
+        "-t1",
+        "-c16",
+        f"-d{seconds}",
+        "--timeout=60s",
+        "-s",
+        "script.lua",
+        url,
+        "bodies",
+    ]
     text = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
     if "Non-2xx" in text or "Socket errors" in text:
         raise RuntimeError(text)
