@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 
 from .. import _native
+from ..kernels import registry
 from ..kernels.devices import Device
 from ..kernels.errors import NoKernelError
 from ..selector.choosing.dispatch import default_selector
@@ -52,6 +53,10 @@ def _planar_may_win(layers: Collection[PlannedLayer], ends: Sequence[Form], devi
         try:
             choice = default_selector().select(problem, device, layer.constraints)
         except NoKernelError:
+            return False
+        # A kernel that turns the images by itself would do so at every layer.
+        kernel = registry.kernel(choice.kernel)
+        if kernel.estimate_ms(problem, device) > kernel.estimate_ms(prepared.plan.problem, device):
             return False
         saving += (prepared.choice.predicted_ms or 0) - (choice.predicted_ms or 0)
     return saving > 0
