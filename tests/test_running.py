@@ -18,6 +18,7 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import kernelpick as kp
 from kernelpick.kernels import registry
+from kernelpick.kernels.constraints import ANY_ERROR
 from kernelpick.kernels.operations import make_plan
 from kernelpick.kernels.operations.conv2d.reference import conv2d_reference
 from kernelpick.kernels.operations.matmul.reference import matmul_reference
@@ -253,7 +254,7 @@ def test_plans_for_other_sizes_share_their_weights(name):
     kernel, shared = registry.kernel(name), weakref.WeakValueDictionary()
     cases = [*CONVOLUTIONS.values()] if kernel.op == "conv2d" else [*PRODUCTS.values()]
     cases = [dataclasses.replace(c, constant_b=True) if c.op == "matmul" else c for c in cases]
-    cases = [case for case in cases if case.flops and not kernel.declines(case, HOST)]
+    cases = [c for c in cases if c.flops and not ANY_ERROR.exclusion(kernel, c, HOST)]
     if not cases or kernel.family in ("vendor", "direct"):
         pytest.skip("it keeps no weights of ours")
     small = cases[-1]

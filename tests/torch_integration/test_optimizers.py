@@ -73,9 +73,10 @@ def test_every_optimizer_is_followed(wrap, model, x, check, steps):
         check(fast, model, x)
         check(fast, model, x)
         take_step(make(model.parameters(), lr=1.0).step, model, x)
-        check(fast, model, x)
+        other = torch.randn_like(x)  # The step may have brought the result for x to nearly zero.
+        check(fast, model, other)
         steps.clear()
-        check(fast, model, x)
+        check(fast, model, other)
         assert steps[0].prepared.plan.kernel == "cpu.gemm.packed"
 
 
