@@ -97,8 +97,9 @@ def _card(model: Model) -> str:
     if card["started_from"] and model.device.imported:
         lenders = ", ".join(card["started_from"])
         note += f" Training also drew on the timings of {lenders}, less the held-out layers."
+    style = "figures records" if len(columns) > 3 else "figures"  # More would not fit a phone.
     return section(
-        "Report card", note, table(["", *columns], card_rows(list(columns.values())), "figures")
+        "Report card", note, table(["", *columns], card_rows(list(columns.values())), style)
     )
 
 
