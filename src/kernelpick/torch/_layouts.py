@@ -17,8 +17,8 @@ from ._layers import Convolution, Layer
 from ._native_layers import Form, PlannedLayer
 
 _CYCLES_TO_TURN_AN_ELEMENT = 0.8
-# Where turning costs less than this share of the layers' time, the selector is not asked again.
-_LEAST_SHARE = 0.1
+# Beside more arithmetic than this, turning costs too little to ask the selector again.
+_MOST_FLOPS_AN_ELEMENT = 256
 
 
 Planned = tuple[_native.Schedule, dict[int, PlannedLayer]]
@@ -41,9 +41,11 @@ def _planar_may_win(layers: Collection[PlannedLayer], ends: Sequence[Form], devi
     planar = (
         shape for shape, strides in ends if len(shape) in (3, 4) and _is_planar(shape, strides)
     )
-    saving = _turning_ms(sum(map(math.prod, planar)), device)
-    if saving < _LEAST_SHARE * _predicted_ms(layers):
+    turned = sum(map(math.prod, planar))
+    flops = sum(s.prepared.plan.problem.flops for s in steps if s.prepared and s.prepared.plan)
+    if flops > _MOST_FLOPS_AN_ELEMENT * turned:
         return False
+    saving = _turning_ms(turned, device)
     for step in images:
         prepared, layer = step.prepared, step.operation
         assert prepared and prepared.plan and prepared.choice and isinstance(layer, Layer)
@@ -55,10 +57,10 @@ def _planar_may_win(layers: Collection[PlannedLayer], ends: Sequence[Form], devi
         except NoKernelError:
             return False
         # A kernel that turns the images by itself would do so at every layer.
-        kernel = registry.kernel(choice.kernel)
-        if kernel.estimate_ms(problem, device) > kernel.estimate_ms(prepared.plan.problem, device):
+        kernel, usual = registry.kernel(choice.kernel), prepared.plan.problem
+        if (planar_ms := kernel.estimate_ms(problem, device)) > kernel.estimate_ms(usual, device):
             return False
-        saving += (prepared.choice.predicted_ms or 0) - (choice.predicted_ms or 0)
+        saving += registry.kernel(prepared.plan.kernel).estimate_ms(usual, device) - planar_ms
     return saving > 0
 
 
@@ -70,7 +72,7 @@ def _price(schedule: _native.Schedule, layers: Collection[PlannedLayer], device:
             *operands, (shape, strides) = (form for _, _, form in schedule.views(index))
             layouts = {_is_planar(*form) for form in operands if form[0] == shape and all(form[1])}
             turned += math.prod(shape) * bool(layouts - {_is_planar(shape, strides)})
-    return _predicted_ms(layers) + _turning_ms(turned, device)
+    return _layers_ms(layers, device) + _turning_ms(turned, device)
 
 
 def _is_planar(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -78,9 +80,11 @@ def _is_planar(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return len(shape) > 2 and shape[1] > 1 and strides[1] > 1
 
 
-def _predicted_ms(layers: Collection[PlannedLayer]) -> float:
-    choices = (layer.step.prepared.choice for layer in layers if layer.step.prepared)
-    return sum(choice.predicted_ms or 0 for choice in choices if choice)
+def _layers_ms(layers: Collection[PlannedLayer], device: Device) -> float:
+    """By the kernels' estimates, which are on one scale with the price of turning. A model knows
+    which kernel wins a problem far better than it knows how two problems' times compare."""
+    plans = (layer.step.prepared.plan for layer in layers if layer.step.prepared)
+    return sum(registry.kernel(p.kernel).estimate_ms(p.problem, device) for p in plans if p)
 
 
 def _turning_ms(elements: int, device: Device) -> float:
