@@ -1,6 +1,7 @@
 """What 2-D, 3-D and transposed convolutions have in common."""
 
 import dataclasses
+import functools
 import math
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -79,15 +80,17 @@ def convolution_projection(
         (signs @ widen(array).reshape(groups, width, -1)).reshape(-1, *array.shape[1:])
         for array in (weight, bias)
     )
-
-    def project(y: Values) -> Values:
-        if width == 1:
-            return np.asarray(y * signs[0, 0])
-        n, _, *image = y.shape
-        return np.asarray(signs @ y.reshape(n, groups, width, -1)).reshape(n, -1, *image)
-
+    project = functools.partial(project_channels, signs, groups)
     fewer = dataclasses.replace(problem, weight=filters.shape)
     return Projection(convolution_reference(fewer, x, filters, offsets), project, width)
+
+
+def project_channels(signs: Values, groups: int, y: Values) -> Values:
+    """For each row of `signs`, a signed sum of each group's channels."""
+    n, _, *image = y.shape
+    if (width := signs.shape[1]) == 1:
+        return np.asarray(y * signs[0, 0])
+    return np.asarray(signs @ y.reshape(n, groups, width, -1)).reshape(n, -1, *image)
 
 
 def geometry_words(problem: AnyConvolution) -> list[str]:

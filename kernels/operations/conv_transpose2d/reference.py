@@ -1,12 +1,14 @@
 """The transposed convolution in float64."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
 from ...activations import activate
 from ...dtypes import widen
 from ...problems import Values
+from ..convolution import project_channels
 from ..projection import Projection, random_signs
 from .problem import ConvTranspose2d
 
@@ -47,10 +49,6 @@ def transposed_projection(
     signs = random_signs(width).T
     filters = (signs @ widen(weight).reshape(c, width, -1)).reshape(c, -1, r, s)
     offsets = (signs @ widen(bias).reshape(groups, width, 1)).reshape(-1)
-
-    def project(y: Values) -> Values:
-        n, _, *image = y.shape
-        return np.asarray(signs @ y.reshape(n, groups, width, -1)).reshape(n, -1, *image)
-
+    project = functools.partial(project_channels, signs, groups)
     fewer = dataclasses.replace(problem, weight=filters.shape)
     return Projection(transposed_reference(fewer, x, filters, offsets), project, width)

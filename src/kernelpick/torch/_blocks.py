@@ -12,10 +12,10 @@ from ..kernels import registry
 from ..kernels.errors import NoKernelError, ProblemError
 from ..kernels.operations.mobile_block.problem import BETWEEN, MobileBlock
 from ..kernels.problems import Problem, Shape
-from ..kernels.strides import dense_strides
 from ..selector.choosing.dispatch import default_selector
 from . import _devices
 from ._layers import Convolution, Layer, channels_last
+from ._moves import channels_last_strides
 from ._operations import FusedOp, PreparedCall
 
 
@@ -56,7 +56,7 @@ class Block(Layer):
         return None if self.adds_input and problem.output != x.shape else problem
 
     def _result(self, problem: Any, *operands: Tensor) -> tuple[Shape, Shape]:
-        return problem.output, dense_strides(problem.output, 1, "nhwc")
+        return problem.output, channels_last_strides(problem.output)
 
     def _arrange(self, problem: Any, *operands: Tensor) -> tuple[Tensor, Tensor | None]:
         x = channels_last(operands[0])
@@ -120,9 +120,8 @@ def _padding(layer: Convolution) -> Any:
         return None
     if isinstance(layer.padding, str) or layer.dilation != (1, 1) or len(set(layer.stride)) > 1:
         return None
-    (left, right, top, bottom), (down, across) = (*layer.margins, 0, 0, 0, 0)[:4], layer.padding
-    sides = down + top, down + bottom
-    return sides if sides == (across + left, across + right) else None
+    down, across = layer.sides
+    return down if down == across else None
 
 
 def _is_pointwise(layer: Any) -> bool:

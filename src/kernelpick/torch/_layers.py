@@ -85,12 +85,13 @@ class Layer(FusedOp):
     def _folded(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
         """All that scales and shifts, folded into the bias and a weight whose first axis is the
         outputs'."""
-        steps = list(self.affine)
+        steps: list[tuple[str, Tensor | float]] = []
         if self.norm is not None:
             mean, variance, scale, shift, eps = self.norm
-            normed = ("sub", mean), ("div", (variance.double() + eps).sqrt())
-            steps[:0] = *normed, ("mul", 1 if scale is None else scale)
-            steps[3:3] = [] if shift is None else [("add", shift)]
+            deviation = (variance.double() + eps).sqrt()
+            normed = ("sub", mean), ("div", deviation), ("mul", scale), ("add", shift)
+            steps += [(name, value) for name, value in normed if value is not None]
+        steps += self.affine
         if not steps:
             return weight, self.bias
         gain = weight.new_ones(len(weight), dtype=torch.float64)
@@ -209,6 +210,15 @@ class Convolution(Layer):
     """Whether its images have PyTorch's default layout. Otherwise their channels are last."""
 
     @functools.cached_property
+    def sides(self) -> Any:
+        """The zeros before and after each axis, margins included, or the padding's name."""
+        if isinstance(self.padding, str):
+            return self.padding
+        margins = (*self.margins, *[0] * (2 * len(self.padding) - len(self.margins)))
+        axes = zip(self.padding, margins[-2::-2], margins[::-2], strict=True)
+        return tuple((own + before, own + after) for own, before, after in axes)
+
+    @functools.cached_property
     def as_planar(self) -> "Convolution":
         return dataclasses.replace(self, planar=True)
 
@@ -233,17 +243,12 @@ class Convolution(Layer):
     def problem(self, *operands: Tensor) -> Problem | None:
         x, *residual = operands
         shapes = tuple(x.shape), tuple(self.weight.shape)
-        stride, padding, dilation = self.stride, self.padding, self.dilation
+        stride, padding, dilation = self.stride, self.sides, self.dilation
         if x.ndim == 3:
             shapes = tuple((*shape[:2], 1, shape[2]) for shape in shapes)  # type: ignore[assignment]
             stride, dilation = (1, *stride), (1, *dilation)
             padding = padding if isinstance(padding, str) else (0, *padding)
-        sides: Any = padding
-        if self.margins:
-            margins = (*self.margins, 0, 0, 0, 0)[: 2 * len(sides)]
-            axes = zip(sides, margins[-2::-2], margins[::-2], strict=True)
-            sides = tuple((own + before, own + after) for own, before, after in axes)
-        geometry = stride, sides, dilation, self.groups
+        geometry = stride, padding, dilation, self.groups
         problem: Problem
         if x.ndim == 5:
             problem = _conv3d(*shapes, *geometry, x.dtype, "ndhwc")
