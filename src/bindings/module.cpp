@@ -5,6 +5,7 @@ NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);  // The kernels and the default selector last until exit.
   kp::bind_descriptions(module);
   kp::bind_fields(module);
+  kp::bind_host(module);
   kp::bind_cpu(module);
   kp::bind_selector(module);
 }

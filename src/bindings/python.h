@@ -51,6 +51,7 @@ class KernelHandle {
 
 void bind_descriptions(nb::module_& module);
 void bind_fields(nb::module_& module);
+void bind_host(nb::module_& module);
 void bind_cpu(nb::module_& module);
 void bind_selector(nb::module_& module);
 

@@ -3,18 +3,19 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import kernelpick as kp
+from kernelpick import _native
 from kernelpick.kernels import affinity, registry
 from kernelpick.kernels.cpu import host
+from kernelpick.kernels.devices import Device, device_name
 from kernelpick.selector.profiling.worker import KernelFailure, Worker
 
 CPUS = sorted(affinity.allowed_cpus())[:2]
 two_cpus = pytest.mark.skipif(
-    sys.platform != "linux" or min(len(CPUS), *host.cpu_quotas(Path("/")), 2) < 2,
+    sys.platform != "linux" or min(len(CPUS), _native.host_threads(2)) < 2,
     reason="needs Linux and two CPUs",
 )
 # Prints its threads, its own mask, its child's mask, and its own mask again.
@@ -32,48 +33,65 @@ processes.stop(child)
 
 
 @pytest.fixture
-def large_host(monkeypatch):
-    for name in ("KERNELPICK_THREADS", "OMP_NUM_THREADS"):
+def threads_of_96(tmp_path, monkeypatch):
+    """The threads of a machine with 96 CPUs and the given control-group files."""
+    for name in ("KERNELPICK_THREADS", "OMP_NUM_THREADS", "OMP_THREAD_LIMIT"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(96), raising=False)
-    monkeypatch.setattr(host, "cpu_quotas", lambda _: [])
+
+    def threads(files):
+        for name, text in files.items():
+            path = tmp_path / ("proc/self" if name == "cgroup" else "sys/fs/cgroup") / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text + "\n")
+        return _native.host_threads(96, str(tmp_path))
+
+    return threads
 
 
 @pytest.mark.parametrize(
-    ("files", "quotas"),
+    ("files", "threads"),
     [
-        (
-            {"cgroup": "0::/pod/app", "pod/cpu.max": "200000 100000", "pod/app/cpu.max": "max 1"},
-            [2],
-        ),
-        ({"cgroup": "0::/", "cpu.max": "150000 100000"}, [2]),
+        ({"cgroup": "0::/pod/app", "pod/cpu.max": "200000 100000", "pod/app/cpu.max": "max 1"}, 2),
+        ({"cgroup": "0::/a:b/c", "a:b/cpu.max": "5 1", "a:b/c/cpu.max": "4 1"}, 4),
+        ({"cgroup": "0::/", "cpu.max": "150000 100000"}, 2),
         (
             {
                 "cgroup": "5:memory:/x\n4:cpu,cpuacct:/elsewhere",
                 "cpu/cpu.cfs_quota_us": "300000",
                 "cpu/cpu.cfs_period_us": "100000",
             },
-            [3],
+            3,
         ),
-        ({"cgroup": "4:cpu:/", "cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "1"}, []),
+        ({"cgroup": "4:cpu:/", "cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "1"}, 96),
+        ({"cgroup": "4:cpuset:/", "cpu/cpu.cfs_quota_us": "1", "cpu/cpu.cfs_period_us": "1"}, 96),
     ],
 )
-def test_quotas_are_read_from_either_cgroup_version(tmp_path, files, quotas):
-    for name, text in files.items():
-        path = tmp_path / ("proc/self" if name == "cgroup" else "sys/fs/cgroup") / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text + "\n")
-    assert list(host.cpu_quotas(tmp_path)) == quotas
+def test_quotas_are_read_from_either_cgroup_version(threads_of_96, files, threads):
+    assert threads_of_96(files) == threads
 
 
-def test_the_tightest_limit_holds(large_host, monkeypatch):
-    assert host.describe_host().threads == 96
-    monkeypatch.setenv("OMP_NUM_THREADS", "8,2")
-    assert host.describe_host().threads == 8
-    monkeypatch.setattr(host, "cpu_quotas", lambda _: [4, 2])
-    assert host.describe_host().threads == 2
+def test_the_tightest_limit_holds(threads_of_96, monkeypatch):
+    assert threads_of_96({}) == 96
+    monkeypatch.setenv("OMP_NUM_THREADS", " 8,2")
+    assert threads_of_96({}) == 8
+    monkeypatch.setenv("OMP_THREAD_LIMIT", "6")
+    assert threads_of_96({}) == 6
+    assert threads_of_96({"cgroup": "0::/", "cpu.max": "2 1"}) == 2
     monkeypatch.setenv("KERNELPICK_THREADS", "5")
     assert host.describe_host().name.endswith("-5t")
+
+
+@pytest.mark.parametrize(
+    ("processor", "start"),
+    [
+        ("Intel(R) Core(TM) i7-8700 CPU @ 3.20GHz f6m158", "intel-core-i7-8700-cpu-3-20ghz-f6m158"),
+        (" AMD EPYC f23m49", "amd-epyc-f23m49"),
+        ("x86_64  (rev) ", "x86_64-rev"),
+    ],
+)
+def test_a_name_is_spelled_as_other_devices_are(processor, start):
+    name = host.with_threads(Device("", "cpu", processor, "avx2"), 8).name
+    assert name == f"{start}-avx2-8t" == device_name(processor, "avx2", "8t")
 
 
 @pytest.mark.parametrize(

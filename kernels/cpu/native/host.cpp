@@ -52,6 +52,24 @@ int quota_in(const std::string& folder, bool version_2) {
   return int(std::min<Index>((positive(quota) - 1) / positive(period) + 1, INT_MAX));
 }
 
+// Of this process's control group, and of each above it.
+std::vector<int> cpu_quotas(const std::string& root) {
+  std::vector<int> quotas;
+  std::ifstream membership(root + "/proc/self/cgroup");
+  for (std::string number, controllers, group;
+       std::getline(membership, number, ':') && std::getline(membership, controllers, ':') && std::getline(membership, group);) {
+    const bool version_2 = controllers.empty();
+    if (!version_2 && ("," + controllers + ",").find(",cpu,") == controllers.npos) continue;
+    const std::string mount = root + (version_2 ? "/sys/fs/cgroup" : "/sys/fs/cgroup/cpu");
+    if (group == "/") group.clear();
+    for (;; group.erase(group.rfind('/'))) {
+      if (const int quota = quota_in(mount + group, version_2)) quotas.push_back(quota);
+      if (group.find('/') == group.npos) break;
+    }
+  }
+  return quotas;
+}
+
 }  // namespace
 
 Device host_device(int threads) {
@@ -102,23 +120,6 @@ int host_threads(int cpus, const std::string& root) {
     if (const Index outermost = positive(trimmed(levels.substr(0, levels.find(','))))) threads = std::min(threads, outermost);
   }
   return int(threads);
-}
-
-std::vector<int> cpu_quotas(const std::string& root) {
-  std::vector<int> quotas;
-  std::ifstream membership(root + "/proc/self/cgroup");
-  for (std::string number, controllers, group;
-       std::getline(membership, number, ':') && std::getline(membership, controllers, ':') && std::getline(membership, group);) {
-    const bool version_2 = controllers.empty();
-    if (!version_2 && ("," + controllers + ",").find(",cpu,") == controllers.npos) continue;
-    const std::string mount = root + (version_2 ? "/sys/fs/cgroup" : "/sys/fs/cgroup/cpu");
-    if (group == "/") group.clear();
-    for (;; group.erase(group.rfind('/'))) {
-      if (const int quota = quota_in(mount + group, version_2)) quotas.push_back(quota);
-      if (group.find('/') == group.npos) break;
-    }
-  }
-  return quotas;
 }
 
 std::string cpu_name(std::string_view processor, std::string_view isa, int threads) {

@@ -19,12 +19,9 @@ const std::string& host_processor();
 std::string host_instruction_set();
 
 // KERNELPICK_THREADS, or else one for each of `cpus` logical CPUs, within the control groups' quotas
-// and OpenMP's settings. 0 stands for the CPUs that the calling thread may run on.
-int host_threads(int cpus = 0, const std::string& root = "");
-
-// The CPU quota of this process's control group and of each above it, in whole CPUs. `root` goes
+// and OpenMP's settings. 0 stands for the CPUs that the calling thread may run on. `root` goes
 // before the paths of /proc and /sys.
-std::vector<int> cpu_quotas(const std::string& root = "");
+int host_threads(int cpus = 0, const std::string& root = "");
 
 // A name that is safe in paths and URLs, such as intel-xeon-gold-6338-avx512-8t.
 std::string cpu_name(std::string_view processor, std::string_view isa, int threads);
