@@ -54,6 +54,7 @@ endfunction()
 option(KP_SELECTOR "Build the selector beside the kernels" ON)
 if(KP_SELECTOR)
   file(GLOB selector CONFIGURE_DEPENDS ${root}/selector/native/*.cpp)
+  include(${CMAKE_CURRENT_LIST_DIR}/shipped.cmake)
 endif()
 file(GLOB portable CONFIGURE_DEPENDS ${root}/kernels/native/*.cpp ${cpu}/*.cpp
      ${cpu}/graph/*.cpp)

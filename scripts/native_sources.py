@@ -9,6 +9,8 @@ _PATTERNS = (
     "CMakeLists.txt",
     "cmake/*",
     "kernels/winograd.py",
+    "models/*.model.json.gz",
+    "scripts/pack_models.py",
     *(
         f"{folder}/**/*.{suffix}"
         for folder in ("kernels", "selector", "src/bindings")

@@ -11,6 +11,7 @@ from uvicorn.supervisors import Multiprocess
 
 from ..kernels import registry
 from ..kernels.errors import KernelpickError
+from ..selector.choosing.dispatch import Selector
 from ..selector.choosing.frozen import frozen_by_environment
 from . import children, logs
 from .http.connection import Connection
@@ -25,10 +26,14 @@ def serve() -> None:
     device = registry.backend(settings.device).device()
     children.use_every_cpu()
     frozen_by_environment()  # A bad plan file is refused once here, and not by each worker.
+    if bundle := Selector().bundle():  # So is a bad bundle.
+        bundle.check()
+        if settings.learn:
+            raise KernelpickError("cannot learn: KERNELPICK_BUNDLE is set, and is read-only")
     logs.configure(settings)
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(_listen(settings))
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kernelpick-"))
+        folder = stack.enter_context(_runtime_folder())
         os.environ[FOLDER_VARIABLE] = folder
         if settings.workers > 1 or settings.learn:
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
@@ -69,6 +74,14 @@ class _Supervisor(Multiprocess):
         for listener in self.sockets:
             listener.close()
         super().terminate_all()
+
+
+def _runtime_folder() -> tempfile.TemporaryDirectory[str]:
+    """For a lock and the workers' metrics. A read-only container can still write to /dev/shm."""
+    for parent in (None, "/dev/shm"):
+        with contextlib.suppress(OSError):
+            return tempfile.TemporaryDirectory(prefix="kernelpick-", dir=parent)
+    raise KernelpickError("cannot serve: set TMPDIR to a folder that it may write a lock file in")
 
 
 def _listen(settings: Settings) -> socket.socket:

@@ -14,6 +14,7 @@ from starlette.types import Message, Receive
 from ..kernels.errors import DataError
 from . import metrics
 from .http.middleware import Headers, Select
+from .http.refusals import Refusal
 from .jobs.frames import Job, Result
 from .jobs.job_queue import JobQueue
 from .logs import event
@@ -84,7 +85,8 @@ class WorkerState:
             await self._refresh()
 
     async def _refresh(self) -> None:
-        metrics.database_up.set(await asyncio.to_thread(self.selectors.refresh))
+        up = await asyncio.to_thread(self.selectors.refresh)
+        metrics.database_up.set(up or self.selectors.bundle is not None)
 
     async def _poll(self) -> None:
         while True:
@@ -114,4 +116,11 @@ class WorkerState:
 
 def worker_state(request: Request) -> WorkerState:
     state: WorkerState = request.app.state.service
+    return state
+
+
+def storing_state(request: Request) -> WorkerState:
+    """For a route that writes to the database."""
+    if (state := worker_state(request)).selectors.bundle:
+        raise Refusal(409, "cannot store anything: this service answers from a read-only bundle")
     return state

@@ -51,6 +51,7 @@ def home(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("KERNELPICK_HOME", str(folder))
     monkeypatch.delenv("KERNELPICK_DB", raising=False)
+    monkeypatch.delenv("KERNELPICK_BUNDLE", raising=False)
     default_selector.cache_clear()
     return folder
 

@@ -19,7 +19,7 @@ from harness import Postgres, print_header, print_row
 from kernelpick.kernels import registry
 from kernelpick.kernels.devices import Device
 from kernelpick.kernels.operations import Matmul
-from kernelpick.selector.choosing.state import own_model
+from kernelpick.selector.choosing.sources import own_model
 from kernelpick.selector.models.model import Model
 from kernelpick.selector.profiling.profiler import Progress, profile
 from kernelpick.selector.store.database import Store

@@ -19,9 +19,7 @@ class NativeKernel(Kernel[Problem]):
         self.native = native
         for field in ("name", "op", "family", "version", "exact", "dtypes", "counterpart"):
             setattr(self, field, getattr(native, field))
-        if native.arithmetic == "int16":
-            # Half a step of each operand, whose norms are at most 2**15 and 2**16 steps.
-            self.least_error = 2**-16 + 2**-17
+        self.least_error = _native.least_error(native)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process finds it in its own catalog."""

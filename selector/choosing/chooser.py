@@ -16,7 +16,8 @@ from ..store.records import Timing
 from .choice import Alternative, Choice
 from .first_use import FAILED
 from .frozen import Frozen
-from .state import DeviceState, is_here, warn
+from .sources import warn
+from .state import DeviceState, is_here
 
 
 class Request(NamedTuple):
@@ -51,8 +52,7 @@ class Chooser:
         self._by_op = {op: _native_chooser(state, op) for op in OPERATIONS}
         self._warned: set[str] = set()
         self._facts = {problem: Facts(timings=rows) for problem, rows in state.timings.items()}
-        planned = frozen.kernels if frozen and frozen.covers(self.device) else {}
-        pins = [("pin", kernel, problem) for problem, kernel in planned.items()]
+        pins = frozen.pins(self.device) if frozen else []
         for action, kernel, problem in (*state.rules, *pins):
             if problem is not None:
                 facts = self._facts.get(problem, Facts())
@@ -159,14 +159,13 @@ def _lacking(kernel: Kernel[Any], device: Device) -> str | None:
 
 
 def _native_chooser(state: DeviceState, op: str) -> _native.Chooser:
-    device, model = state.device, state.model
+    device, model = state.device, state.model_of(op)
     kernels = [] if device.imported else registry.kernels(device.backend, op).values()
-    ranker = model.rankers.get(op) if model else None
     return _native.Chooser(
         device,
         [(kernel, _lacking(kernel, device) or "") for kernel in kernels],
         [rule.kernel for rule in state.rules if rule.action == "deny" and rule.problem is None],
-        ranker.native if ranker else None,
+        model.rankers[op].native if model else None,
         model.device if model else device,
         Choice,
     )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ... import _native
 from ...kernels import registry
 from ...kernels.constraints import DEFAULT, Constraints
 from ...kernels.devices import Device
@@ -16,14 +17,16 @@ from ...kernels.errors import DataError, DeviceError
 from ...kernels.fields import Fields
 from ...kernels.operations import checked_problem
 from ...kernels.problems import Problem
-from ..store.location import default_location
+from ..store.location import bundle_location, default_location
 from ..store.records import Rule, Timing, Timings
 from .choice import Choice
 from .chooser import Chooser, Request
 from .frozen import Frozen, frozen_by_environment
-from .state import DeviceState, existing_store, open_store, read_state, warn
+from .sources import DatabaseSource, PulledSource, Source, warn
+from .state import DeviceState, existing_store, open_store, read_state
 
 if TYPE_CHECKING:
+    from ..bundle.file import Bundle
     from ..models.model import Model
     from ..store.database import Store
 
@@ -40,10 +43,14 @@ class Selector:
     """A device's first select reads its state. Later ones never wait, even during a `reload`."""
 
     def __init__(self, location: str | Path | None = None) -> None:
-        self.location: str | Path | None = location or default_location()
+        self._bundle_path = None if location else bundle_location()
+        self.location = None if self._bundle_path else location or default_location()
         """None for a selector without a database."""
+        self.frozen: Frozen | None = None
+        self._bundle: Bundle | None = None
+        self._pulled: dict[str, Source] = {}
+        """Bundles from services, by device."""
         self._given: Model | None = None
-        self._frozen: Frozen | None = None
         self._stored_devices: dict[str, Device] | None = None
         self._choosers: dict[str | None, Chooser] = {}
         """By device name, and this CPU's also under None."""
@@ -52,10 +59,17 @@ class Selector:
         _SELECTORS.add(self)
 
     @classmethod
+    def without_database(cls, bundle: "Bundle | None" = None) -> "Selector":
+        """It answers from `bundle` and the shipped models, whatever the environment names."""
+        selector = cls()
+        selector.location, selector._bundle_path, selector._bundle = None, None, bundle
+        return selector
+
+    @classmethod
     def from_model(cls, model: "Model") -> "Selector":
         """A selector that has no database, and answers for the model's device."""
-        selector = cls()
-        selector.location, selector._given = None, model
+        selector = cls.without_database()
+        selector._given = model
         selector._stored_devices = {model.device.name: model.device}
         return selector
 
@@ -119,9 +133,31 @@ class Selector:
         return self._chooser(device).state
 
     def store(self) -> "Store":
+        if self._bundle_path:
+            raise DataError(
+                "cannot use the database: KERNELPICK_BUNDLE is set, and a bundle is read-only; "
+                "unset it for this"
+            )
         if self.location is None:
             raise DataError("cannot store anything: this selector has no database")
         return open_store(self.location)
+
+    def bundle(self) -> "Bundle | None":
+        """The one that answers in place of a database."""
+        if self._bundle_path and not self._bundle:
+            self._read_bundle(self._bundle_path)
+        return self._bundle
+
+    def source(self) -> Source | None:
+        """What it reads devices from, or None if nothing is stored."""
+        store = existing_store(self.location)
+        return self._behind_pulled(DatabaseSource(store) if store else self.bundle())
+
+    def adopt(self, pulled: "Bundle") -> None:
+        """Answers for a bundle's devices from it, in place of what is stored for them."""
+        with self._lock:
+            self._pulled = self._pulled | dict.fromkeys(pulled.devices(), pulled)
+            self._stored_devices, self._choosers = None, {}
 
     def model(self, device: DeviceLike = None) -> "Model | None":
         """The model in force, which may be another device's."""
@@ -144,14 +180,15 @@ class Selector:
         return known[device]
 
     def devices(self) -> list[Device]:
-        """This CPU, those in the database, and those that a back end describes."""
+        """This CPU, those that anything is stored for, and those that a back end describes."""
         if (stored := self._stored_devices) is None:
             with self._lock:
                 try:
                     stored = self._read_devices()
                 except DataError as error:
                     self._complain(error)
-                    stored = self._stored_devices = {}
+                    pulled = self._behind_pulled(None)
+                    stored = self._stored_devices = pulled.devices() if pulled else {}
         described = [d for name in registry.BACKENDS for d in registry.backend(name).described()]
         best: dict[str, Device] = {}
         for device in (self.device(), *stored.values(), *described):
@@ -162,10 +199,12 @@ class Selector:
     def reload(self, device: DeviceLike = None) -> None:
         """Takes up what has been stored since: for `device`, or for all that are in use.
 
-        If the database fails, this raises DataError and the old state goes on answering.
+        If the database or the bundle fails, this raises DataError and the old state goes on.
         """
         with self._lock:
-            if self.location is None:
+            if self._bundle_path:
+                self._read_bundle(self._bundle_path)
+            elif self.location is None:
                 return
             self._read_devices()
             in_use = {name: chooser.device for name, chooser in self._choosers.items() if name}
@@ -183,7 +222,8 @@ class Selector:
         with self._lock:
             state, store = self._chooser(device).state, self.store()
             removed = store.change_rules(state.device, add, remove)
-            self._install(dataclasses.replace(state, rules=store.rules(state.device.name)))
+            rules = PulledSource(self._pulled, DatabaseSource(store)).rules(state.device.name)
+            self._install(dataclasses.replace(state, rules=rules))
             return removed
 
     def remember(self, device: Device, problem: Problem, timings: list[Timing]) -> None:
@@ -195,6 +235,8 @@ class Selector:
         """Answers from new timings at once, and stores them if the database allows."""
         with self._lock:
             self._chooser(device).remember(problem, timings)
+            if self._bundle_path:
+                return
             try:
                 self.store().add([Timings(device, {problem: timings})], replace=True)
             except DataError as error:
@@ -202,7 +244,7 @@ class Selector:
 
     def use_frozen(self, frozen: Frozen | None) -> None:
         with self._lock:
-            self._frozen = frozen
+            self.frozen = frozen
             self._rebuild()
 
     def _chooser(self, device: DeviceLike) -> Chooser:
@@ -218,20 +260,40 @@ class Selector:
                 return self._install(self._read(wanted))
             except DataError as error:
                 self._complain(error)
-                return self._install(read_state(None, wanted))
+                return self._install(read_state(self._behind_pulled(None), wanted))
 
     def _read(self, device: Device) -> DeviceState:
         if self._given and self._given.device.name == device.name:
             return DeviceState(device, model=self._given)
-        return read_state(existing_store(self.location), device)
+        state = read_state(source := self.source(), device)
+        if (
+            self._bundle
+            and source
+            and device.backend == "cpu"
+            and device.name not in source.devices()
+        ):
+            warn(
+                _native.nothing_in_bundle(
+                    device.name, state.model.device.name if state.model else ""
+                )
+            )
+        return state
 
     def _read_devices(self) -> dict[str, Device]:
-        store = existing_store(self.location)
-        self._stored_devices = devices = store.devices() if store else {}
+        source = self.source()
+        self._stored_devices = devices = source.devices() if source else {}
         return devices
 
+    def _read_bundle(self, path: Path) -> None:
+        from ..bundle.file import read_bundle  # It needs msgspec, which the GPU check does without.
+
+        self._bundle = read_bundle(path)
+
+    def _behind_pulled(self, own: Source | None) -> Source | None:
+        return PulledSource(self._pulled, own) if self._pulled else own
+
     def _install(self, state: DeviceState) -> Chooser:
-        chooser = Chooser(state, self._frozen)
+        chooser = Chooser(state, self.frozen)
         choosers = self._choosers | {state.device.name: chooser}
         if state.device == self.device():
             choosers[None] = chooser
@@ -247,6 +309,9 @@ class Selector:
                     self._install(chooser.state)
 
     def _complain(self, error: DataError) -> None:
+        """A database may be down for a while, but a bundle that fails is a mistake to report."""
+        if self._bundle_path or self._bundle:
+            raise error
         if str(error) != self._complaint:
             self._complaint = str(error)
             warn(f"answering without the database: {error}")

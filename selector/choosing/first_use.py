@@ -13,7 +13,7 @@ from ...kernels.operations import make_plan
 from ...kernels.problems import Problem
 from ...kernels.strides import strides_of
 from .choice import Choice
-from .state import warn
+from .sources import warn
 
 if TYPE_CHECKING:
     from .dispatch import Selector

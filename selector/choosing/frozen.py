@@ -12,10 +12,10 @@ from ...kernels.errors import DataError
 from ...kernels.operations import problem_from_dict
 from ...kernels.problems import Problem
 from ..store.collector import check_name
-from ..store.records import current_version
+from ..store.records import Rule, current_version
 from ..store.unknown import unknown_part, warn_of_unknown
 from ..text.tables import read_lines, replacing
-from .state import warn
+from .sources import warn
 
 FORMAT = 1
 
@@ -30,6 +30,10 @@ class Frozen:
         if device.imported or self.device.imported:
             return device.name == self.device.name
         return device.backend == self.device.backend
+
+    def pins(self, device: Device) -> list[Rule]:
+        planned = self.kernels if self.covers(device) else {}
+        return [Rule("pin", kernel, problem) for problem, kernel in planned.items()]
 
 
 def write_frozen(path: Path, frozen: Frozen) -> None:

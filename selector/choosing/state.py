@@ -1,18 +1,19 @@
-"""Reads what is known of a device, from the database and from the shipped models."""
+"""Reads what is known of a device, from a database or a bundle, and from the shipped models."""
 
-import math
-import warnings
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ... import _native
 from ...kernels import registry
 from ...kernels.devices import Device
-from ...kernels.errors import DataError, DeviceError, KernelpickWarning
+from ...kernels.errors import DataError, DeviceError
+from ...kernels.operations import OPERATIONS
 from ...kernels.problems import Problem
 from ..store.records import Rule, Timing
-from ..text.terminal import printable
+from .sources import DatabaseSource, Lender, Source, warn
 
 # Models are imported where one is read: they need msgspec, which the GPU check does without.
 if TYPE_CHECKING:
@@ -28,10 +29,19 @@ class DeviceState:
     timings: dict[Problem, list[Timing]] = field(default_factory=dict)
     rules: Sequence[Rule] = ()
     model: "Model | None" = None
+    further_models: Sequence["Model"] = ()
+    """For the operations that `model` lacks, in the order in which they are asked."""
 
+    def model_of(self, op: str) -> "Model | None":
+        return next((m for m in (self.model, *self.further_models) if m and op in m.rankers), None)
 
-def warn(message: str) -> None:
-    warnings.warn(printable(message), KernelpickWarning, stacklevel=2)
+    @property
+    def borrows(self) -> bool:
+        """Whether another device's model answers for an operation, or would if there were one."""
+        own = (
+            self.model.rankers if self.model and self.model.device.name == self.device.name else ()
+        )
+        return any(op not in own for op in _operations(self.device))
 
 
 def is_here(device: Device) -> bool:
@@ -57,43 +67,62 @@ def existing_store(location: str | Path | None) -> "Store | None":
     return None if absent or location is None else open_store(location)
 
 
-def read_state(store: "Store | None", device: Device) -> DeviceState:
-    if store is None:
-        return DeviceState(device, model=model_for(None, device))
-    timings = store.timings(device.name).current().rows
-    return DeviceState(device, timings, store.rules(device.name), model_for(store, device))
-
-
-def own_model(store: "Store", device: str) -> "tuple[int, Model] | None":
-    """The newest stored version that is active and whole."""
-    from ..models.model import Model
-
-    for stored in store.models(device):
-        if stored.active:
-            try:
-                model = Model.from_bytes(store.model_data(stored.id))
-            except DataError as error:
-                warn(f"passing over version {stored.version} of the model of {device}: {error}")
-                continue
-            if model.device.name == device:
-                return stored.version, model
-            warn(f"passing over a model of {model.device.name}, stored for {device}")
-    return None
+def read_state(source: Source | None, device: Device) -> DeviceState:
+    models = _needed(_candidates(source.lenders(device.name) if source else [], device), device)
+    timings = source.answering(device.name).rows if source else {}
+    rules = source.rules(device.name) if source else ()
+    return DeviceState(device, timings, rules, models[0] if models else None, models[1:])
 
 
 def model_for(store: "Store | None", device: Device, stored_own: bool = True) -> "Model | None":
     """The device's own model, or else that of the device most like it."""
-    if store and stored_own and (own := own_model(store, device.name)):
-        return own[1]
-    models = [model for model in _shipped_models() if _may_lend(model.device, device)]
-    if store:
-        lenders = [d for d in store.devices().values() if _may_lend(d, device)]
-        lenders = [other for other in lenders if other.name != device.name]
-        for lender in sorted(lenders, key=lambda other: _distance(other, device)):
-            if lent := own_model(store, lender.name):
-                models.insert(0, lent[1])
-                break
-    return min(models, key=lambda model: _distance(model.device, device), default=None)
+    stored = DatabaseSource(store).lenders(device.name) if store else []
+    allowed = [lender for lender in stored if stored_own or lender.device.name != device.name]
+    return next(_candidates(allowed, device), None)
+
+
+def stored_models_for(source: Source, device: Device) -> list["Model"]:
+    """Those of the source's models that answer for a device."""
+    stored = [Lender(d, functools.cache(read)) for d, read in source.lenders(device.name)]
+    if all(lender.device.name == device.name for lender in stored):
+        return [model for lender in stored[:1] if (model := lender.read())]  # Spares reading more.
+    models = _needed(_candidates(stored, device), device)
+    return [m for m in models if any(d.name == m.device.name and read() is m for d, read in stored)]
+
+
+def _operations(device: Device) -> list[str]:
+    """Those for which it may borrow a model."""
+    return [op for op in OPERATIONS if not device.imported and registry.kernels(device.backend, op)]
+
+
+def _needed(candidates: Iterable["Model"], device: Device) -> list["Model"]:
+    """The first, and each later one that has an operation which those before it lack."""
+    models: list[Model] = []
+    lacking = set(_operations(device))
+    for model in candidates:
+        if not models or lacking & model.rankers.keys():
+            models.append(model)
+        if not (lacking := lacking - model.rankers.keys()):
+            break
+    return models
+
+
+def _candidates(stored: Sequence[Lender], device: Device) -> Iterator["Model"]:
+    """The device's own model, and then the lenders'. Each is read when it is reached."""
+    others = []
+    for lender in stored:
+        if lender.device.name != device.name:
+            others.append(lender)
+        elif model := lender.read():
+            yield model
+    others += [Lender(m.device, functools.partial(_itself, m)) for m in _shipped_models()]
+    for place in _native.lending_order(device, [lender.device for lender in others]):
+        if model := others[place].read():
+            yield model
+
+
+def _itself(model: "Model") -> "Model":
+    return model
 
 
 def _shipped_models() -> Iterator["Model"]:
@@ -104,15 +133,3 @@ def _shipped_models() -> Iterator["Model"]:
             yield shipped.read_model(path)
         except DataError as error:
             warn(f"passing over a shipped model: {error}")
-
-
-def _may_lend(lender: Device, device: Device) -> bool:
-    return not device.imported and lender.backend == device.backend
-
-
-def _distance(lender: Device, device: Device) -> tuple[bool, bool, float, bool, bool]:
-    threads = abs(math.log((lender.threads or 1) / (device.threads or 1)))
-    other = lender.name != device.name
-    other_maker = lender.processor.split()[:1] != device.processor.split()[:1]
-    other_processor = lender.processor != device.processor
-    return other, lender.isa != device.isa, threads, other_maker, other_processor

@@ -7,7 +7,7 @@ import io
 import json
 import sys
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -126,9 +126,14 @@ class Model:
     held_out_wide: Mapping[str, float] = field(default_factory=dict)
     """The held-out scores under the wide error budget, where that admits more kernels."""
 
-    def to_bytes(self) -> bytes:
+    def document(self) -> dict[str, Any]:
+        """What its file holds as JSON, and a bundle as MessagePack."""
         document = {"format": FORMAT, **dataclasses.asdict(self), "device": self.device.to_dict()}
         document["rankers"] |= document.pop("unknown")
+        return document
+
+    def to_bytes(self) -> bytes:
+        document = self.document()
         text = json.dumps(document, separators=(",", ":"), allow_nan=False, default=_to_base64)
         return gzip.compress(text.encode(), compresslevel=6, mtime=0)
 
@@ -139,11 +144,16 @@ class Model:
             with gzip.open(io.BytesIO(data)) as file:
                 text = file.read(MAX_BYTES + 1)
             _require(len(text) <= MAX_BYTES, f"it unpacks to more than {MAX_BYTES} bytes")
-            return _model(text)
+            return _model(text, msgspec.json.decode)
         except RecursionError as error:
             raise DataError("cannot read a model: it is nested too deeply") from error
         except _DAMAGE as error:
             raise DataError(f"cannot read a model: {error}") from error
+
+    @classmethod
+    def from_msgpack(cls, data: bytes) -> "Model":
+        """Checks it as `from_bytes` does, and leaves the errors to the bundle's reader."""
+        return _model(data, msgspec.msgpack.decode)
 
 
 _DAMAGE = (OSError, EOFError, zlib.error, ValueError, msgspec.DecodeError, DataError, DeviceError)
@@ -213,20 +223,22 @@ def _require(holds: object, otherwise: str) -> None:
         raise ValueError(otherwise)
 
 
-def _model(text: bytes) -> Model:
-    found = msgspec.json.decode(text, type=_Versioned).format
+def _model(text: bytes, decode: Callable[..., Any]) -> Model:
+    found = decode(text, type=_Versioned).format
     _require(found == FORMAT, f"its format is {found!r:.20}, and this kernelpick reads {FORMAT}")
     _require(sys.byteorder == "little", "this processor is big-endian")
-    file = msgspec.json.decode(text, type=_File)
+    file = decode(text, type=_File)
     device = Device.from_dict(file.device)
     check_name("device", device.name)
     if not device.imported:
         registry.backend(device.backend).check(device)
     _require(file.rankers, "it covers no op")
-    rankers = {op: _ranker(op, raw) for op, raw in file.rankers.items() if op in OPERATIONS}
-    unknown = {
-        op: msgspec.json.decode(raw) for op, raw in file.rankers.items() if op not in rankers
+    rankers = {
+        op: _checked(op, decode(raw, type=Ranker))
+        for op, raw in file.rankers.items()
+        if op in OPERATIONS
     }
+    unknown = {op: decode(raw) for op, raw in file.rankers.items() if op not in rankers}
     model = Model(
         device, rankers, _known_card(file.card), file.held_out, unknown, file.held_out_wide
     )
@@ -235,8 +247,7 @@ def _model(text: bytes) -> Model:
     return model
 
 
-def _ranker(op: str, text: msgspec.Raw) -> Ranker:
-    ranker = msgspec.json.decode(text, type=Ranker)
+def _checked(op: str, ranker: Ranker) -> Ranker:
     known = feature_names(op)[: len(ranker.features)]
     _require(ranker.features == known, f"its features for {op} are unknown")
     for name in ranker.names:

@@ -22,6 +22,7 @@ class Selector {
 
   // Neither bundle need outlive it.
   Selector(Device, const Bundle& tuned, const Bundle& shipped);
+  Selector(const Selector&) = delete;
   ~Selector();
 
   const Device& device() const { return device_; }
@@ -44,5 +45,8 @@ class Selector {
   std::map<std::string, Facts, std::less<>> facts_;  // By packed problem.
   std::vector<std::string> warnings_;
 };
+
+// The warning for a device that a bundle lacks. `lender` is empty if no model answers for it.
+std::string nothing_in_bundle(const std::string& device, const std::string& lender);
 
 }  // namespace kp

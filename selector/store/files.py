@@ -1,6 +1,6 @@
 """Reads files of timings, whichever kind each is."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ...kernels.errors import DataError
@@ -17,11 +17,15 @@ def read_timing_files(paths: Iterable[Path], device: str | None = None) -> Colle
         check_name("device", device)
     collector = Collector()
     for path in paths:
-        head, lines = peek(read_lines(path))
-        if not any(map(is_find_db, head)):
-            read_timings(path, collector, device, lines)
-        elif device or descriptor_of(path) is None:
-            read_find_db(path, lines, device or path.name.partition(".")[0], collector)
-        else:
-            raise DataError(f"cannot read {path}: a find-db without a file name needs --device")
+        read_timing_file(path, read_lines(path), device, collector)
     return collector
+
+
+def read_timing_file(path: Path, lines: Iterator[str], device: str | None, into: Collector) -> None:
+    head, lines = peek(lines)
+    if not any(map(is_find_db, head)):
+        read_timings(path, into, device, lines)
+    elif device or descriptor_of(path) is None:
+        read_find_db(path, lines, device or path.name.partition(".")[0], into)
+    else:
+        raise DataError(f"cannot read {path}: a find-db without a file name needs --device")

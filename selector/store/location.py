@@ -13,3 +13,9 @@ def default_location() -> str | Path:
 
         home = platformdirs.user_data_dir("kernelpick")
     return Path(home).expanduser() / "kernelpick.db"
+
+
+def bundle_location() -> Path | None:
+    """The bundle that answers in place of the database, if there is one."""
+    path = os.environ.get("KERNELPICK_BUNDLE")
+    return Path(path).expanduser().absolute() if path else None

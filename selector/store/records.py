@@ -32,6 +32,9 @@ class Rule(NamedTuple):
     problem: Problem | None = None
     """None denies for every problem."""
 
+    def to_dict(self) -> dict[str, object]:
+        return self._asdict() | {"problem": self.problem and self.problem.to_dict()}
+
 
 @dataclass
 class Timings:

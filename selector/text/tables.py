@@ -33,14 +33,21 @@ _FLAGS = dict.fromkeys(("1", "1.0", "true", "yes", "y"), True) | dict.fromkeys(
 )
 
 
-def read_lines(path: Path, errors: str = "strict") -> Iterator[str]:
+def read_lines(
+    path: Path, errors: str = "strict", opened: IO[bytes] | None = None
+) -> Iterator[str]:
     """The lines of a UTF-8 file, which may be compressed as its suffix says.
 
-    Call it once for a path: a pipe cannot be read again.
+    Call it once for a path: a pipe cannot be read again. For the same reason, a caller that has
+    already opened it passes that file.
     """
     try:
-        opener = _OPENERS.get(path.suffix.lower(), open)
-        with opener(path, "rt", encoding="utf-8-sig", errors=errors) as file:
+        unpacking = _OPENERS.get(path.suffix.lower(), contextlib.nullcontext)
+        with (
+            opened or path.open("rb") as raw,
+            unpacking(raw) as binary,
+            io.TextIOWrapper(binary, "utf-8-sig", errors) as file,
+        ):
             while line := file.readline(MAX_JSON):
                 if len(line) == MAX_JSON:
                     raise DataError(f"cannot read {path}: a line has {MAX_JSON} characters or more")

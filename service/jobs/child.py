@@ -58,7 +58,7 @@ def main() -> None:
         "add_weights": inference.add_weights,
         "remove_weights": inference.remove_weights,
     }
-    for name in ("add_timings", "export_timings", "add_model", "export_model"):
+    for name in ("add_timings", "export_timings", "add_model", "export_model", "export_bundle"):
         handlers[name] = functools.partial(getattr(exchange, name), settings)
     connection = socket.socket(fileno=int(sys.argv[1]))
     incoming = connection.makefile("rb")

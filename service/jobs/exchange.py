@@ -1,4 +1,4 @@
-"""Timings and models, in and out. What comes in is checked whole before any of it is stored."""
+"""Uploads and downloads. What comes in is checked whole before any of it is stored."""
 
 import io
 import json
@@ -8,7 +8,9 @@ from pathlib import Path
 
 from ...kernels.devices import Device
 from ...kernels.errors import DataError
+from ...selector.bundle.gathering import gather
 from ...selector.choosing.dispatch import Selector
+from ...selector.choosing.frozen import frozen_by_environment
 from ...selector.models.model import Model
 from ...selector.store.collector import Collector
 from ...selector.store.database import Store
@@ -36,8 +38,8 @@ def add_timings(settings: Settings, job: Job, body: bytes) -> tuple[Reply, None]
 
 
 def export_timings(settings: Settings, job: Job, body: bytes) -> tuple[Reply, None]:
-    text = io.StringIO()
-    write_timings(text, [Store().timings(job.arguments["device"])])
+    text, selector = io.StringIO(), Selector()
+    write_timings(text, [(selector.bundle() or selector.store()).timings(job.arguments["device"])])
     return _download(text.getvalue().encode(), "text/csv; charset=utf-8", "timings.csv")
 
 
@@ -57,6 +59,14 @@ def export_model(settings: Settings, job: Job, body: bytes) -> tuple[Reply, None
     if not (model := selector.model(device)):
         raise Refusal(404, f"{device.name} has no model", "device")
     return _download(model.to_bytes(), "application/gzip", "model.json.gz")
+
+
+def export_bundle(settings: Settings, job: Job, body: bytes) -> tuple[Reply, None]:
+    selector = Selector()
+    selector.use_frozen(frozen_by_environment())
+    selector.reload()  # A database that is down must not give an empty bundle.
+    data = gather(selector, list(map(Device.from_dict, json.loads(job.arguments["descriptions"]))))
+    return _download(data, "application/octet-stream", "kernelpick.bundle")
 
 
 def _check_devices(settings: Settings, store: Store, devices: Iterable[Device]) -> None:

@@ -107,6 +107,8 @@ class Inference:
 
     def _cached_weights(self, key: str) -> CachedWeights:
         def load() -> Arrays:
+            if self._selectors.bundle:
+                raise _no_weights(key)
             database = self._selectors.database()
             if not key.isalnum() or not (arrays := weights.load_weights(database, key)):
                 raise _no_weights(key)

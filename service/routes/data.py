@@ -1,4 +1,4 @@
-"""What the service knows: devices, kernels, models, timings, rules and demand."""
+"""What the service knows: devices, kernels, models, timings, rules, bundles and demand."""
 
 import json
 from typing import Annotated, Any
@@ -11,7 +11,7 @@ from ...selector.store.demand import KEPT, Demand, most_asked
 from ..http.openapi import takes
 from ..http.refusals import Refusal
 from ..selecting.device_selectors import DeviceSelectors, LoadedDevice
-from ..state import worker_state
+from ..state import storing_state, worker_state
 
 router = APIRouter(prefix="/v1", tags=["data"])
 
@@ -40,7 +40,9 @@ def kernels() -> dict[str, Any]:
 @router.get("/models")
 def models(request: Request) -> dict[str, Any]:
     """The models in force, with their report cards."""
-    found = (loaded.model for loaded in worker_state(request).selectors.loaded.values())
+    loaded = worker_state(request).selectors.loaded.values()
+    states = [selector.state(device) for device, selector in loaded]
+    found = (model for state in states for model in (state.model, *state.further_models))
     cards = {model.device.name: model.card for model in found if model}
     return {"models": [{"device": name, "card": card} for name, card in cards.items()]}
 
@@ -55,7 +57,7 @@ def download_model(request: Request, device: DeviceName = None) -> Response:
 @router.post("/models", openapi_extra=takes("application/octet-stream"))
 async def submit_model(request: Request) -> Response:
     """Checks a model's file, and puts it in force if it passes the gate."""
-    return worker_state(request).data.response("add_model")
+    return storing_state(request).data.response("add_model")
 
 
 @router.get("/timings", response_class=Response)
@@ -68,18 +70,28 @@ def export_timings(request: Request, device: DeviceName = None) -> Response:
 @router.post("/timings", openapi_extra=takes("text/csv"))
 async def submit_timings(request: Request, replace: bool = False) -> Response:
     """Stores all of a CSV file's timings, or none. Those already stored stay, unless `replace`."""
-    return worker_state(request).data.response("add_timings", replace=str(replace))
+    return storing_state(request).data.response("add_timings", replace=str(replace))
 
 
 @router.get("/rules")
 def rules(request: Request, device: DeviceName = None) -> dict[str, Any]:
     """A device's pins and denials."""
     name = _loaded_device(request, device).device.name
-    found = worker_state(request).selectors.store().rules(name)
-    listed = [
-        rule._asdict() | {"problem": rule.problem and rule.problem.to_dict()} for rule in found
-    ]
-    return {"device": name, "rules": listed}
+    selectors = worker_state(request).selectors
+    found = (selectors.bundle or selectors.store()).rules(name)
+    return {"device": name, "rules": [rule.to_dict() for rule in found]}
+
+
+@router.get("/bundle", response_class=Response)
+def download_bundle(
+    request: Request,
+    device: Annotated[
+        list[str] | None, Query(description="A device's name, cpu or cuda. It may be repeated.")
+    ] = None,
+) -> Response:
+    """One file with the models, measurements and rules of some devices, or of all."""
+    named = [_loaded_device(request, name).device.to_dict() for name in dict.fromkeys(device or ())]
+    return worker_state(request).data.response("export_bundle", descriptions=json.dumps(named))
 
 
 @router.get("/demand")
@@ -87,11 +99,14 @@ def demand(
     request: Request, device: DeviceName = None, limit: Annotated[int, Query(ge=1, le=KEPT)] = 50
 ) -> dict[str, Any]:
     """The most-asked problems of a device, or of all, with today's choice for each."""
-    selectors = worker_state(request).selectors
+    state = worker_state(request)
+    selectors = state.selectors
     name = None if device is None else _loaded_device(request, device).device.name
-    return {
-        "problems": [_listed(selectors, d) for d in most_asked(selectors.database(), name, limit)]
-    }
+    if selectors.bundle:
+        asked = state.answers.tally.most_asked(name, limit)
+    else:
+        asked = most_asked(selectors.database(), name, limit)
+    return {"problems": [_listed(selectors, each) for each in asked]}
 
 
 def _listed(selectors: DeviceSelectors, asked: Demand) -> dict[str, Any]:

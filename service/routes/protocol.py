@@ -15,7 +15,7 @@ from ..http.messages import VERSION, Tensors, run_request
 from ..http.openapi import takes
 from ..http.refusals import Refusal
 from ..jobs.tensors import DATATYPES
-from ..state import worker_state
+from ..state import storing_state, worker_state
 
 RELEASE = metadata.version("kernelpick")
 
@@ -150,18 +150,19 @@ async def other_version(model: Model) -> None:
 @router.post("/v1/weights", openapi_extra=takes(Tensors, example=_weights_example()))
 async def add_weights(request: Request) -> Response:
     """Stores constant inputs, and gives the id that an inference passes as `weights`."""
-    return worker_state(request).runs.response("add_weights")
+    return storing_state(request).runs.response("add_weights")
 
 
 @router.get("/v1/weights")
 def list_weights(request: Request) -> dict[str, Any]:
-    sizes = weight_sizes(worker_state(request).selectors.database())
+    selectors = worker_state(request).selectors
+    sizes = {} if selectors.bundle else weight_sizes(selectors.database())
     return {"weights": [{"id": key, "bytes": size} for key, size in sizes.items()]}
 
 
 @router.delete("/v1/weights/{id}")
 async def remove_weights(id: str, request: Request) -> Response:
-    return worker_state(request).runs.response("remove_weights", id=id)
+    return storing_state(request).runs.response("remove_weights", id=id)
 
 
 def _known(model: str) -> str:

@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from ...kernels.problems import Problem
-from ...selector.store.demand import add_demand
+from ...selector.store.demand import Demand, add_demand
 from ...selector.store.engine import Database
 
 CAPACITY = 8192
@@ -57,6 +57,12 @@ class Tally:
                 add_demand(database(), largest)
                 for key in largest:
                     del self._unsaved[key]
+
+    def most_asked(self, device: str | None, limit: int) -> list[Demand]:
+        """Of the counts that wait to be saved, which are all there are without a database."""
+        with self._saving:
+            asked = [Demand(*key, count) for key, count in self._unsaved.most_common()]
+        return [each for each in asked if device in (None, each.device)][:limit]
 
 
 def _bounded(counts: Counter[K]) -> Counter[K]:

@@ -1,9 +1,10 @@
-"""Keeps selectors in step with the database, so that no request has to read it."""
+"""Keeps selectors in step with the database or the bundle, so that no request has to read it."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -11,12 +12,14 @@ import sqlalchemy as sa
 from ...kernels import registry
 from ...kernels.devices import Device
 from ...kernels.errors import DataError, DeviceError
+from ...selector.bundle.file import Bundle, read_bundle
 from ...selector.choosing.dispatch import Selector
 from ...selector.choosing.frozen import frozen_by_environment
 from ...selector.models.model import Model
 from ...selector.store import schema
 from ...selector.store.database import Store
 from ...selector.store.engine import Database, DatabaseError
+from ...selector.store.location import bundle_location
 from ..logs import event
 from ..settings import Settings
 
@@ -42,10 +45,6 @@ class LoadedDevice(NamedTuple):
     def model(self) -> Model | None:
         return self.selector.model(self.device)
 
-    @property
-    def has_own_model(self) -> bool:
-        return self.model is not None and self.model.device.name == self.device.name
-
 
 class DeviceSelectors:
     """A selector for each device. With `only_here`, that is the default device, and this machine's
@@ -59,7 +58,11 @@ class DeviceSelectors:
     ) -> None:
         self._settings, self._only_here, self._changed = settings, only_here, changed
         self.default = registry.backend(settings.device).device()
-        self._frozen = frozen_by_environment()
+        self.frozen = frozen_by_environment()
+        self._bundle_path = bundle_location()
+        self.bundle: Bundle | None = None
+        """The one in force, if it answers in place of a database."""
+        self._bundle_complaint = ""
         self.loaded: dict[str, LoadedDevice] = {}
         """By device name. It is replaced and never changed, so readers need no lock."""
         self.up: bool | None = None
@@ -72,7 +75,7 @@ class DeviceSelectors:
         self._reload_s = 0.0
 
     def store(self) -> Store:
-        store = self._store = self._store or Store()
+        store = self._store = self._store or Selector().store()
         return store
 
     def database(self) -> Database:
@@ -113,13 +116,16 @@ class DeviceSelectors:
     def refresh(self) -> bool:
         """Returns whether the database answered. If not, what was loaded before stays."""
         with self._refreshing:
+            if self._bundle_path:
+                self._load_bundle(self._bundle_path)
+                return False
             try:
                 self._load_changes()
             except DataError as error:
                 if self.up is not False:
                     event("database down", logging.WARNING, cause=str(error))
                 self.up, self._store = False, None
-                self._add_missing(self._devices(self._new_selector(offline=True)))
+                self._add_missing(self._devices(Selector.without_database()))
                 return False
             if self.up is False:
                 event("database up")
@@ -131,6 +137,28 @@ class DeviceSelectors:
         others = {} if self._only_here else {device.name: device for device in selector.devices()}
         return list((here | others | here).values())
 
+    def _load_bundle(self, path: Path) -> None:
+        """Takes up a file that has been replaced, whole. If that is bad, the old one goes on."""
+        try:
+            if (bundle := read_bundle(path)) is self.bundle:
+                return
+            devices = self._devices(Selector.without_database(bundle))
+            loaded = {device.name: self._without_database(device, bundle) for device in devices}
+        except DataError as error:
+            if not self.bundle:
+                raise
+            if str(error) != self._bundle_complaint:
+                event("bundle not loaded", logging.WARNING, cause=str(error))
+            self._bundle_complaint = str(error)
+            return
+        with self._swapping:
+            probed = {d.name: d for d in self._probed.values() if d.name not in loaded}
+            late = {name: self._without_database(d, bundle) for name, d in probed.items()}
+            self.bundle, self.loaded, self._bundle_complaint = bundle, loaded | late, ""
+        self._changed()
+        if not self._only_here:
+            event("bundle loaded", path=str(path), devices=list(bundle.devices()))
+
     def _load_changes(self) -> None:
         with self.database().transaction() as connection:
             query = sa.select(schema.devices.c.name, schema.devices.c.changes)
@@ -139,9 +167,10 @@ class DeviceSelectors:
             models = connection.scalar(active)
 
         def revision(name: str) -> object:
-            """Changes whenever the device's answers may. One without a model of its own borrows
-            another's, so its revision also covers all the models in force."""
-            own = name in self.loaded and self.loaded[name].has_own_model
+            """Changes whenever the device's answers may. If it borrows a model, its revision also
+            covers all the models in force."""
+            loaded = self.loaded.get(name)
+            own = loaded and loaded.model and not loaded.selector.state(loaded.device).borrows
             return changes.get(name), None if own else models
 
         here = (device.name for device in self._probed.values())
@@ -160,14 +189,14 @@ class DeviceSelectors:
         self._reload_s = time.monotonic() - start if self.up else 0.0
 
     def _load(self, device: Device) -> None:
-        new = LoadedDevice(device, self._new_selector())
+        new = LoadedDevice(device, self._with_plan_file(Selector()))
         try:
             new.selector.reload(device)
         except DatabaseError:
             raise
         except DataError as error:  # One device's damaged rows must not hold up the others.
             event("device not loaded", logging.WARNING, device=device.name, cause=str(error))
-            new = self.loaded.get(device.name) or self._without_database(device)
+            new = self.loaded.get(device.name) or self._without_database(device, None)
         with self._swapping:
             self.loaded = self.loaded | {device.name: new}
         self._changed()
@@ -184,19 +213,17 @@ class DeviceSelectors:
             event("removed", device=name)
 
     def _add_missing(self, devices: Iterable[Device]) -> None:
-        """Those that have no selector yet get one that answers from the shipped models."""
-        new = {d.name: self._without_database(d) for d in devices if d.name not in self.loaded}
+        """Those that have no selector yet get one that answers without the database."""
+        missing = [device for device in devices if device.name not in self.loaded]
+        new = {device.name: self._without_database(device, self.bundle) for device in missing}
         with self._swapping:
             self.loaded = new | self.loaded
 
-    def _without_database(self, device: Device) -> LoadedDevice:
-        selector = self._new_selector(offline=True)
+    def _without_database(self, device: Device, bundle: Bundle | None) -> LoadedDevice:
+        selector = self._with_plan_file(Selector.without_database(bundle))
         selector.model(device)  # Reads the model's file now, so that no request has to.
         return LoadedDevice(device, selector)
 
-    def _new_selector(self, offline: bool = False) -> Selector:
-        selector = Selector()
-        if offline:
-            selector.location = None
-        selector.use_frozen(self._frozen)
+    def _with_plan_file(self, selector: Selector) -> Selector:
+        selector.use_frozen(self.frozen)
         return selector

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "kernels/native/reader.h"
+#include "selector/native/stored.h"
 
 namespace kp {
 namespace {
@@ -107,10 +108,7 @@ std::unique_ptr<Problem> problem_for(const Kernel& kernel, nb::handle problem) {
 Device device_of(nb::handle device) {
   const auto text = [&](const char* name) { return std::string(text_of(field(device, name))); };
   Device read{text("name"), text("backend"), text("isa"), nb::cast<int>(field(device, "threads")), 0, device.ptr()};
-  // A capability that a later version recorded is of no use to these kernels.
-  for (const nb::handle name : field(device, "capabilities"))
-    for (std::size_t bit = 0; bit < std::size(kCapabilityNames); ++bit)
-      read.capabilities |= unsigned(text_of(name) == kCapabilityNames[bit]) << bit;
+  for (const nb::handle name : field(device, "capabilities")) read.capabilities |= capability_bit(text_of(name));
   return read;
 }
 

@@ -1,23 +1,20 @@
-// Models and rankings. A row of features travels as the bytes of its float32 values.
-#include <cstring>
+// Models, rankings and bundles. A row of features travels as the bytes of its float32 values.
 #include <unordered_map>
 
+#include "kernels/native/least_error.h"
 #include "python.h"
-#include "selector/native/ranking.h"
+#include "selector/native/bundle.h"
+#include "selector/native/lending.h"
+#include "selector/native/selector.h"
+#include "selector/native/stored.h"
 
 namespace kp {
 namespace {
 
-template <class T>
-std::vector<T> values_of(const nb::bytes& bytes) {
-  if (bytes.size() % sizeof(T)) throw std::invalid_argument("an array ends inside a value");
-  std::vector<T> values(bytes.size() / sizeof(T));
-  if (!values.empty()) std::memcpy(values.data(), bytes.data(), bytes.size());
-  return values;
-}
+std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
 Row row_of(const nb::bytes& bytes) {
-  const std::vector<float> values = values_of<float>(bytes);
+  const std::vector<float> values = values_of<float>(view_of(bytes));
   return {values.data(), values.size()};
 }
 
@@ -147,22 +144,55 @@ class PythonChooser {
   std::shared_ptr<const PythonRanking> latest_;
 };
 
+void bind_bundles(nb::module_& module) {
+  module.attr("BUNDLE_MAGIC") = nb::bytes(kBundleMagic.data(), kBundleMagic.size());
+  module.attr("BUNDLE_FORMAT") = kBundleFormat;
+  module.attr("MAX_BUNDLE_BYTES") = kMaxBundleBytes;
+  module.def("bundle_size", [](const nb::bytes& start) { return bundle_size(view_of(start)); });
+  module.def("check_bundle", [](const nb::bytes& file) { Bundle{bundle_contents(view_of(file))}; });
+  module.def("nothing_in_bundle", nothing_in_bundle);
+  module.def("lending_order", [](nb::handle device, nb::handle lenders) {
+    std::vector<Device> all;
+    for (const nb::handle lender : lenders) all.push_back(device_of(lender));
+    return lending_order(device_of(device), all);
+  });
+
+  // The selector of the libraries that have no Python, so that tests can hold it to Python's.
+  nb::class_<Selector>(module, "Selector")
+      .def("__init__",
+           [](Selector* self, nb::handle device, const nb::bytes& file, const nb::bytes& shipped) {
+             new (self) Selector(device_of(device), file.size() ? Bundle(bundle_contents(view_of(file))) : Bundle(), Bundle(view_of(shipped)));
+           })
+      .def("choose",
+           [](const Selector& self, nb::handle problem, nb::handle request) -> nb::object {
+             const std::unique_ptr<Problem> read = problem_of(problem);
+             const Ranking ranking = self.rank(*read, view_of(nb::cast<nb::bytes>(field(problem, "_packed"))), request_of(request));
+             const std::optional<Choice> best = ranking.choice();
+             return best ? nb::object(nb::make_tuple(*best->kernel, kSourceNames[int(best->source)], best->ms)) : nb::none();
+           },
+           nb::arg(), nb::arg().none())
+      .def("model_device", &Selector::model_device)
+      .def("warnings", &Selector::warnings);
+}
+
 }  // namespace
 
 void bind_selector(nb::module_& module) {
+  bind_bundles(module);
   const auto optional = nb::arg().none();
   module.attr("LEAST_SCORE") = kLeastScore;
   module.attr("MAX_KERNELS") = kMaxOutputs;
   module.attr("UNKNOWN_KERNEL") = kUnknownKernel;
   module.def("confidence_terms", confidence_terms);
+  module.def("least_error", least_error);
   module.def("pattern_covers", pattern_covers);
 
   nb::class_<Forest>(module, "Forest")
       .def("__init__",
            [](Forest* self, nb::bytes splits, nb::bytes thresholds, nb::bytes leaves, double unit,
               std::size_t inputs, std::size_t outputs) {
-             new (self) Forest(values_of<std::int16_t>(splits), values_of<float>(thresholds),
-                               values_of<std::int16_t>(leaves), unit, inputs, outputs);
+             new (self) Forest(values_of<std::int16_t>(view_of(splits)), values_of<float>(view_of(thresholds)),
+                               values_of<std::int16_t>(view_of(leaves)), unit, inputs, outputs);
            })
       .def("predict", [](const Forest& forest, const nb::bytes& features) {
         const Row row = row_of(features);

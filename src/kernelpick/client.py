@@ -1,11 +1,11 @@
 """Asks a service, or decides locally from what it pulled from one."""
 
 import contextlib
+import io
 import sys
-import tempfile
 import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,11 +19,14 @@ from .kernels.errors import (
     ProblemError,
 )
 from .kernels.fields import Fields
-from .kernels.operations import checked_problem, problem_from_dict
+from .kernels.operations import checked_problem
 from .kernels.problems import Problem
+from .selector.bundle.file import Bundle, bundle_bytes, read_listed_rules
 from .selector.choosing.choice import Choice
 from .selector.choosing.dispatch import Selector, default_selector
 from .selector.models.model import Model
+from .selector.store.collector import Collector
+from .selector.store.timings_csv import read_timings
 
 _RETRY_AFTER_S = 5.0  # A service that failed is not asked again for this long.
 _PULL_TIMEOUT_S = 120.0
@@ -32,6 +35,10 @@ _READER = Fields("ask the service")
 
 
 class _Unavailable(KernelpickError):
+    pass
+
+
+class _NoSuchRoute(KernelpickError):
     pass
 
 
@@ -125,34 +132,26 @@ class Client:
         return [Device.from_dict({name: row[name] for name in fields & row}) for row in listed]
 
     def pull(self, device: Device | str | None = None) -> None:
-        """Downloads a device's model, timings and rules, and from now on answers for it here."""
-        from .selector.store.collector import Collector
-        from .selector.store.database import Store
-        from .selector.store.records import Rule
-        from .selector.store.timings_csv import read_timings
+        """Downloads a device's model, timings and rules, and from now on answers for it here:
+        in this client, and in `kernelpick.select`, `plan` and all else in this process.
 
-        query = {"params": _question(device, None), "timeout": _PULL_TIMEOUT_S}
-        listed = self._json("GET", "/v1/rules", **query)
+        The service's own device brings this CPU's with it, if the service knows that.
+        """
         devices = self.devices()
-        found = next(other for other in devices if other.name == listed["device"])
-        rules = [
-            Rule(r["action"], r["kernel"], r["problem"] and problem_from_dict(r["problem"]))
-            for r in listed["rules"]
-        ]
-        with tempfile.TemporaryDirectory(prefix="kernelpick-") as folder:
-            location, table, collector = Path(folder, "db"), Path(folder, "csv"), Collector()
-            table.write_bytes(self._request("GET", "/v1/timings", **query).content)
-            read_timings(table, collector)
-            store = Store(location)
-            store.add(collector.collected())
-            store.change_rules(found, add=rules)
-            with contextlib.suppress(DeviceError):  # It has no model.
-                data = self._request("GET", "/v1/models/download", **query).content
-                store.add_model(Model.from_bytes(data).device, data)
-            selector = Selector(location)
-            selector.reload(found)
-        names = {_name(device), found.name, *((None, found.backend) if found == devices[0] else ())}
-        self._pulled = self._pulled | dict.fromkeys(names, (found, selector))
+        named = [other for other in devices if other.name == _name(device)]
+        if not named:  # The service says what None or a back end's name stands for.
+            name = self._json("GET", "/v1/rules", params=_question(device, None))["device"]
+            named = [other for other in self.devices() if other.name == name]
+        found, here = named[0], default_selector().device()
+        also = [d for d in devices[1:] if device is None and d.name == here.name]
+        pulled = [(each, self._download(each)) for each in (found, *also)]
+        for each, bundle in pulled:
+            names = {each.name, *((None, each.backend) if each == devices[0] else ())}
+            names |= {_name(device)} if each is found else set()
+            selector = Selector.without_database(bundle)
+            selector.state(each)  # Reads it now, so that no select has to.
+            self._pulled = self._pulled | dict.fromkeys(names, (each, selector))
+            default_selector().adopt(bundle)
 
     def reload(self) -> None:
         """Pulls again what was pulled. If that fails, it raises, and the old copy goes on."""
@@ -160,6 +159,19 @@ class Client:
             stale = [name for name, (other, _) in self._pulled.items() if other == device]
             self.pull(device)
             self._pulled = self._pulled | dict.fromkeys(stale, self._pulled[device.name])
+
+    def _download(self, device: Device) -> Bundle:
+        def get(route: str) -> bytes:
+            query = _question(device, None)
+            return bytes(self._request("GET", route, params=query, timeout=_PULL_TIMEOUT_S).content)
+
+        try:
+            data = get("/v1/bundle")
+        except _NoSuchRoute:
+            data = _bundle_from_parts(device, get)
+        bundle = Bundle(data, f"the bundle from {self._name}")
+        bundle.check()
+        return bundle
 
     def _asks_for(self, device: Device | str | None) -> bool:
         return _name(device) not in self._pulled and time.monotonic() >= self._retry_at
@@ -214,7 +226,20 @@ class Client:
             raise NoKernelError(message)
         if response.status_code == 422:
             raise ProblemError(message, field)
-        raise KernelpickError(f"cannot use {self._name}: {message}")
+        failure = _NoSuchRoute if response.status_code == 404 else KernelpickError
+        raise failure(f"cannot use {self._name}: {message}")
+
+
+def _bundle_from_parts(device: Device, get: Callable[[str], bytes]) -> bytes:
+    """For a service of version 0.1.0, which offers no bundle."""
+    _, rules = read_listed_rules(get("/v1/rules"), "the service's rules")
+    collector, models = Collector(), []
+    collector.describe(device)
+    table = io.StringIO(get("/v1/timings").decode())
+    read_timings(Path("the service's timings"), collector, lines=table)
+    with contextlib.suppress(DeviceError):  # It has no model.
+        models.append(Model.from_bytes(get("/v1/models/download")))
+    return bundle_bytes([(collector.collected()[0], rules)], models)
 
 
 def _name(device: Device | str | None) -> str | None:

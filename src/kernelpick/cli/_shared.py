@@ -55,7 +55,7 @@ def timed_device(selector: Selector, name: str | None) -> Device:
     """If none is named: this CPU, or the only device that has timings."""
     if name is not None:
         return selector.device(name)
-    here, timed = selector.device(), list(selector.store().problem_counts())
+    here, timed = selector.device(), list((selector.bundle() or selector.store()).problem_counts())
     if here.name in timed or not timed:
         return here
     if len(timed) > 1:

@@ -47,7 +47,7 @@ def list_rules(device: DeviceName = None, as_json: AsJson = False) -> None:
     """List the pins and the rules to deny."""
     stored = default_selector().state(device).rules
     if as_json:
-        print_json([r._asdict() | {"problem": r.problem and r.problem.to_dict()} for r in stored])
+        print_json([rule.to_dict() for rule in stored])
     else:
         rows = [(r.action, r.kernel, label(r.problem) if r.problem else "all") for r in stored]
         print_table(("rule", "kernel", "problem"), rows)

@@ -1,4 +1,4 @@
-"""`kernelpick import`, `export`, `suggest`, `devices` and `remove-device`."""
+"""`kernelpick export`, `suggest`, `devices` and `remove-device`."""
 
 import sys
 from pathlib import Path
@@ -15,31 +15,6 @@ from ._shared import AsJson, Problems, read_problems
 app = typer.Typer()
 
 
-@app.command("import")
-def import_timings(
-    files: Annotated[list[Path], typer.Argument(help="Timings as CSV, or MIOpen find-db files.")],
-    device: Annotated[
-        str | None, typer.Option(help="Store them under this name, whatever the files say.")
-    ] = None,
-    replace: Annotated[
-        bool, typer.Option("--replace", help="Overwrite stored timings and network labels.")
-    ] = False,
-) -> None:
-    """Store timings that were measured elsewhere: all of them or, if a file is bad, none."""
-    from ..selector.store.files import read_timing_files
-
-    collector = read_timing_files(files, device)
-    found = collector.collected()
-    added = Selector().store().add(found, replace)
-    for timings in found:
-        echo(f"{timings.device.name}: {len(timings):,} timings of {len(timings.rows):,} problems")
-    for reason, count in collector.skipped.most_common():
-        echo(f"skipped {count:,}: {reason}")
-    known = sum(map(len, found)) - added
-    rest = f"; {known:,} were already stored, and {'are replaced' if replace else 'stay'}"
-    echo(f"Imported {added:,} new timings{rest if known else ''}.")
-
-
 @app.command()
 def export(
     output: Annotated[
@@ -52,7 +27,7 @@ def export(
     from ..selector.store.timings_csv import write_timings
 
     selector = Selector()
-    store = selector.store()
+    store = selector.bundle() or selector.store()
     names = [selector.device(device).name] if device else sorted(store.problem_counts())
     named = output if str(output) != "-" else None
     with replacing(named) if named else printable_on_terminal(sys.stdout) as file:
@@ -85,7 +60,7 @@ def suggest(
 def devices(as_json: AsJson = False) -> None:
     """List the devices that can be selected for."""
     selector = Selector()
-    counts = selector.store().problem_counts()
+    counts = (selector.bundle() or selector.store()).problem_counts()
     rows = [d.to_dict() | {"problems": counts.get(d.name, 0)} for d in selector.devices()]
     if as_json:
         print_json(rows)

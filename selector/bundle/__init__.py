@@ -1,0 +1,1 @@
+"""The bundle: one file with the models, measurements and rules of some devices."""
