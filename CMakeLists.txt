@@ -29,6 +29,7 @@ endif()
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)  # It writes some of the sources.
 
 include(cmake/core.cmake)
+include(cmake/c.cmake)
 if(SKBUILD)
   include(cmake/python.cmake)
 endif()

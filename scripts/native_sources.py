@@ -11,6 +11,7 @@ _PATTERNS = (
     "kernels/winograd.py",
     "models/*.model.json.gz",
     "scripts/pack_models.py",
+    "src/c/*",
     *(
         f"{folder}/**/*.{suffix}"
         for folder in ("kernels", "selector", "src/bindings")
