@@ -25,6 +25,7 @@ Op op_named(std::string_view name) {
 const char* name_of(Op op) { return kSignatures[int(op)].name; }
 
 int resampled_axes(const Node& node) {
+  if (node.op == Op::resample) return node.taps.size() == 3 ? 3 : 2;
   const Signature& each_axis = kSignatures[int(node.op)];
   return int(node.integers.size() + node.sizes.size()) > 2 * (each_axis.integers + each_axis.sizes) ? 3 : 2;
 }

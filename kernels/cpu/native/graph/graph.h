@@ -11,7 +11,7 @@ namespace kp::graph {
 // X(name, least inputs, most inputs, integers, sizes), where -1 is any number. Meanings follow
 // PyTorch's functions, and axes count from 0.
 //
-// Functions of each element. Their operands broadcast, and each passes NaN through.
+// Functions of each element. Their operands broadcast, and each passes on a NaN that it does not drop.
 #define KP_GRAPH_FUNCTIONS(X)                               \
   X(add, 2, 2, 0, 0)                                        \
   X(subtract, 2, 2, 0, 0)                                   \
@@ -20,8 +20,14 @@ namespace kp::graph {
   X(maximum, 2, 2, 0, 0)                                    \
   X(minimum, 2, 2, 0, 0)                                    \
   X(leaky_relu, 2, 2, 0, 0) /* The second is the slope. */  \
+  X(keep_if, 2, 2, 0, 0)     /* -0 if the second is 0. */   \
+  X(keep_unless, 2, 2, 0, 0) /* -0 unless it is. */         \
+  X(nan_to_zero, 1, 1, 0, 0)                                \
   X(abs, 1, 1, 0, 0)                                        \
   X(sqrt, 1, 1, 0, 0)                                       \
+  X(log, 1, 1, 0, 0)                                        \
+  X(sin, 1, 1, 0, 0)                                        \
+  X(cos, 1, 1, 0, 0)                                        \
   X(exp, 1, 1, 0, 0)                                        \
   X(erf, 1, 1, 0, 0)                                        \
   X(tanh, 1, 1, 0, 0)                                       \
@@ -40,6 +46,7 @@ namespace kp::graph {
   X(expand, 1, 1, 0, -1)           /* Sizes: the new shape. */                                               \
   X(permute, 1, 1, -1, 0)          /* Integers: the axes. */                                                 \
   X(slice, 1, 1, 2, 2)             /* Integers: axis, step. Sizes: start as in Python, and count. */         \
+  X(flip, 1, 1, 1, 0)              /* Integers: axis. */                                                     \
   X(concat, 1, -1, 1, 0)           /* Integers: axis. */                                                     \
   X(pad, 1, 1, 0, -1)              /* With the number. Sizes: before and after, for each axis. */            \
   X(sum, 1, 1, -1, 0)              /* Integers: the axes, which stay with size 1. */                         \
@@ -49,6 +56,7 @@ namespace kp::graph {
   X(layer_norm, 1, 3, 1, 0)        /* x, scale, shift. Integers: how many last axes. The number is eps. */   \
   X(rms_norm, 1, 3, 1, 0)          /* The same. */                                                           \
   X(group_norm, 1, 3, 1, 0)        /* x, scale, shift. Integers: groups. The number is eps. */               \
+  X(resample, 1, 1, 1, 0)          /* By its taps. Integers: whether it takes maxima, and not sums. */       \
   /* The rest take (N, C, H, W) or (N, C, D, H, W). Their counts are for one of the last axes: */            \
   /* a node has each attribute for all of those in turn. */                                                  \
   X(max_pool, 1, 1, 4, 0)          /* Integers: window, stride, padding, whether to round up. */             \
@@ -69,12 +77,26 @@ constexpr bool is_function(Op op) { return op < Op::input; }
 Op op_named(std::string_view name);
 const char* name_of(Op);
 
+// Along one axis, the input positions that each output position reads.
+struct Taps {
+  struct Tap {
+    Index position;
+    float weight;
+  };
+
+  std::vector<Tap> taps;
+  std::vector<Index> starts = {0};  // Where each output's taps start, and where the last one's end.
+
+  Index outputs() const { return Index(starts.size()) - 1; }
+};
+
 struct Node {
   Op op;
   std::vector<int> inputs;  // Earlier nodes.
   std::vector<int> integers;
   std::vector<int> sizes;  // Places in the table of sizes that comes with each plan.
   double number = 0;
+  std::vector<Taps> taps = {};  // For each axis after the channels, of an image or a volume of one size.
 };
 
 // The axes along which a pooling, a resizing or an edge padding works: 2 or 3.

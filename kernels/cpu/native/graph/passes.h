@@ -41,19 +41,6 @@ struct Rows {
   double eps;
 };
 
-// Along one axis, the input positions that each output position reads.
-struct Taps {
-  struct Tap {
-    Index position;
-    float weight;
-  };
-
-  std::vector<Tap> taps;
-  std::vector<Index> starts = {0};  // Where each output's taps start, and where the last one's end.
-
-  Index outputs() const { return Index(starts.size()) - 1; }
-};
-
 // Each pixel is a weighted sum, or the maximum, of others. The channels of both tensors are adjacent.
 struct Resampling {
   Form x, result;          // (N, C, H, W) or (N, C, D, H, W).

@@ -21,6 +21,7 @@ struct Value {
   Chain::Term term = {};
   Value* operands[2] = {};
   int terms = 1;         // At most so many in the chain that would compute it.
+  int waits = 0;         // The longest line of values before it that are not in memory.
   bool shared = false;   // Whether it has several readers.
   bool chained = true;   // Whether all of its readers are functions in one chain.
 
@@ -49,6 +50,7 @@ class Planner {
       Value& value = done ? *of_node_.back() : visit(node);
       value.shared = readers[node_].count > 1, value.chained = readers[node_].chain != node_;
       of_node_.push_back(&value);
+      limit_deferral(node, value);
     }
     require(inputs_used_ == inputs_.size(), "a graph was given too many inputs");
     std::vector<Form> outputs;
@@ -83,6 +85,14 @@ class Planner {
     return readers;
   }
 
+  // Producing a value first produces those that it waits for, so a long line of them would overflow the stack.
+  void limit_deferral(const Node& node, Value& value) {
+    constexpr int kLongestWait = 100;
+    for (const int input : node.inputs)
+      if (of_node_[input]->stored.empty()) value.waits = std::max(value.waits, of_node_[input]->waits + 1);
+    if (value.waits > kLongestWait) stored(value);
+  }
+
   Value& visit(const Node& node) {
     std::vector<Value*> in;
     for (const int input : node.inputs) in.push_back(of_node_[input]);
@@ -105,6 +115,7 @@ class Planner {
         require(is_order(node.integers, in[0]->shape.size()), "a permutation must name each axis once");
         return viewing(permuted(stored(*in[0]), node.integers));
       case Op::slice: return slice(*in[0], node.integers[0], sizes[0], sizes[1], node.integers[1]);
+      case Op::flip: return flip(*in[0], node.integers[0]);
       case Op::concat: return concat(in, node.integers[0]);
       case Op::pad: return pad(*in[0], sizes, node.number);
       case Op::sum:
@@ -318,6 +329,11 @@ class Planner {
     return viewing(sliced(stored(x), axis, first, count, step));
   }
 
+  Value& flip(Value& x, int axis) {
+    check_axis(x, axis);
+    return viewing(sliced(stored(x), axis, x.shape[axis] - 1, x.shape[axis], -1));
+  }
+
   Value& concat(const std::vector<Value*>& parts, int axis) {
     check_axis(*parts[0], axis);
     Shape shape = parts[0]->shape;
@@ -419,7 +435,7 @@ class Planner {
     const int axes = resampled_axes(node);
     require(int(x.shape.size()) == 2 + axes, "an image needs four axes, and a volume five");
     if (node.op == Op::adaptive_pool && sizes == Shape(axes, 1)) return reduce(Op::mean, x, axes == 2 ? Order{2, 3} : Order{2, 3, 4});
-    Resampling spec{{}, {}, {}, node.op == Op::max_pool};
+    Resampling spec{{}, {}, {}, node.op == Op::max_pool || (node.op == Op::resample && node.integers[0])};
     Shape shape = x.shape;
     for (int axis = 0; axis < axes; ++axis) shape[2 + axis] = spec.taps.emplace_back(taps_of(node, sizes, axis, x.shape[2 + axis])).outputs();
     const Order order = channels_last(shape.size());

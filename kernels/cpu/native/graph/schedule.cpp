@@ -32,7 +32,7 @@ float* Schedule::address(const Memory& memory, const View& view) const {
   return static_cast<float*>(std::size_t(view.buffer) < tensors_ ? memory.tensors[view.buffer] : memory.arena) + view.offset;
 }
 
-void Schedule::run(const Memory& memory, std::size_t first, std::size_t end) const {
+void Schedule::run(const Memory& memory, std::size_t first, std::size_t end, const std::function<void()>& after_each) const {
   const Scratch scratch(scratch_bytes_);
   for (std::size_t index = first; index < end; ++index)
     require(bool(instructions_.at(index).runner), "the host must run a layer that has no runner");
@@ -47,6 +47,7 @@ void Schedule::run(const Memory& memory, std::size_t first, std::size_t end) con
     const Tensor result = tensor_at(address(memory, step.result), step.result_strides);
     if (step.adds) step.runner->run_adding(inputs, address(memory, step.operands.back()), &result, scratch.get());
     else step.runner->run(inputs, &result, scratch.get());
+    if (after_each) after_each();
   });
 }
 

@@ -1,6 +1,8 @@
 // A graph planned for one size: a list of runners, and the place of each of their operands.
 #pragma once
 
+#include <functional>
+
 #include "kernels/cpu/native/graph/passes.h"
 
 namespace kp::graph {
@@ -38,8 +40,9 @@ class Schedule {
   std::size_t tensors() const { return tensors_; }
   Index arena_bytes() const { return arena_bytes_; }
 
-  // Runs the instructions from `first` up to `end`, which must all have runners.
-  void run(const Memory&, std::size_t first, std::size_t end) const;
+  // Runs the instructions from `first` up to `end`, which must all have runners. `after_each`
+  // is called on any of the threads, and must not throw.
+  void run(const Memory&, std::size_t first, std::size_t end, const std::function<void()>& after_each = {}) const;
   float* address(const Memory&, const View&) const;
 
  private:

@@ -47,11 +47,18 @@ Taps edges(Index size, Index before, Index after, bool reflect) {
   });
 }
 
+Taps fitted(const std::vector<Taps>& given, std::size_t axis, Index size) {
+  require(axis < given.size(), "a resampling needs taps for each axis");
+  for (const Taps::Tap& tap : given[axis].taps) require(0 <= tap.position && tap.position < size, "a tap lies outside the image");
+  return given[axis];
+}
+
 }  // namespace
 
 Taps taps_of(const Node& node, const Shape& sizes, int axis, Index size) {
   const auto integer = [&](int index) { return node.integers[resampled_axes(node) * index + axis]; };
   switch (node.op) {
+    case Op::resample: return fitted(node.taps, axis, size);
     case Op::max_pool:
     case Op::average_pool:
       return windows(size, integer(0), integer(1), integer(2), integer(3), node.op == Op::average_pool && integer(4));

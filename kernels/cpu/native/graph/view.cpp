@@ -48,7 +48,7 @@ Order with_innermost(Order order, const Order& axes) {
 
 Order order_of(const Form& form) {
   const auto reach = [&](int axis) {
-    return form.shape[axis] > 1 && form.strides[axis] ? form.strides[axis] : Index(1) << 62;
+    return form.shape[axis] > 1 && form.strides[axis] ? std::abs(form.strides[axis]) : Index(1) << 62;
   };
   Order order = row_major(form.shape.size());
   std::sort(order.begin(), order.end(), [&](int a, int b) { return reach(a) != reach(b) ? reach(a) > reach(b) : a < b; });

@@ -1,4 +1,5 @@
 // Shapes, memory orders and strided views. Sizes and strides count elements, and no size is zero.
+// A stride is negative only after a flip.
 #pragma once
 
 #include <optional>

@@ -1,6 +1,7 @@
 // Interprets a chain of functions on one tile of the result at a time, with its terms in L1.
 #include "core/curves.h"
 #include "core/pack.h"
+#include "graph/passes/elementary.h"
 #include "graph/passes/table.h"
 
 namespace kp::KP_ISA {
@@ -42,6 +43,14 @@ KP_INLINE void apply_curve(float* to, Source a, Index count, NextTile next, cons
                         [&](Index i) KP_LAMBDA { prefetch_to_l1(next.input + i), prefetch_to_l1(next.result + i); });
 }
 
+template <bool kCosine>
+void apply_wave(float* to, Source a, Index count, NextTile next) {
+  int is_far = 0;
+  for (Index i = 0; i < (a.mask ? count : 1); ++i) is_far |= std::abs(a.data[i]) > kLargestAngle;
+  if (!is_far) return apply<true>(to, a, a, count, next, [](V x, V) KP_LAMBDA { return wave<kCosine>(x); });
+  for (Index i = 0; i < count; ++i) to[i] = kCosine ? std::cos(a.data[i & a.mask]) : std::sin(a.data[i & a.mask]);
+}
+
 void compute(Op op, float* to, Source first, Source second, Index count, NextTile next) {
 #define KP_CASE(name, formula) \
   case Op::name:               \
@@ -56,8 +65,14 @@ void compute(Op op, float* to, Source first, Source second, Index count, NextTil
     KP_CASE(maximum, pool_max(a, b));
     KP_CASE(minimum, a != a ? a : a < b ? a : b);
     KP_CASE(leaky_relu, a > 0.f ? a : a * b);
+    KP_CASE(keep_if, b != 0.f ? a : splat(-0.f));
+    KP_CASE(keep_unless, b == 0.f ? a : splat(-0.f));
+    KP_CASE(nan_to_zero, a == a ? a : V{});
     KP_CASE(abs, curves::magnitude(a));
     KP_CASE(sqrt, curves::sqrt(a));
+    KP_CASE(log, logarithm(a));
+    case Op::sin: return apply_wave<false>(to, first, count, next);
+    case Op::cos: return apply_wave<true>(to, first, count, next);
     KP_CASE(exp, curves::exp(a));
     KP_CASE(erf, curves::erf(a));
     KP_CASE(tanh, curves::tanh(a));
