@@ -14,7 +14,7 @@ _PATTERNS = (
     "src/c/*",
     *(
         f"{folder}/**/*.{suffix}"
-        for folder in ("kernels", "selector", "src/bindings")
+        for folder in ("kernels", "selector", "src/bindings", "src/onnxruntime")
         for suffix in ("cpp", "h")
     ),
 )
