@@ -1,5 +1,6 @@
 """Reads whatever `kernelpick import` takes, and stores all of it or none."""
 
+import codecs
 import contextlib
 import copy
 import dataclasses
@@ -26,7 +27,7 @@ from ..text.tables import read_lines
 from .file import Bundle, read_listed_rules
 
 _GZIP = b"\x1f\x8b"
-_JSON_OBJECT = re.compile(rb'\s*\{\s*"')
+_JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
 
 
 @dataclasses.dataclass
@@ -75,7 +76,8 @@ def _read(file: io.BufferedReader, path: Path, device: str | None, found: Found)
         _add_model(_model(file.read(MAX_BYTES), path), device, found)
     elif not _JSON_OBJECT.match(start):
         read_timing_file(path, read_lines(path, opened=file), device, found.timings)
-    elif b'"rankers"' in (text := file.read(MAX_BYTES)):  # A browser may unpack a download.
+    elif b'"rankers"' in (text := file.read(MAX_BYTES).removeprefix(codecs.BOM_UTF8)):
+        # A browser may unpack a model that it downloads.
         _add_model(_model(gzip.compress(text, 0), path), device, found)
     else:
         owner, rules = read_listed_rules(text, f"{path} as the service's list of rules")

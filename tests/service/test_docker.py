@@ -1,6 +1,7 @@
 """What can be checked of the images without an engine: that they fit the product."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -35,6 +36,17 @@ def test_they_install_extras_that_exist_and_an_xgboost_without_cuda():
 def test_they_name_only_settings_that_exist():
     known = {*map(variable, Settings.model_fields), "KERNELPICK_HOME", "KERNELPICK_DB"}
     assert set(re.findall(r"KERNELPICK_\w+", DOCKERFILE + json.dumps(SERVICES))) <= known
+
+
+def test_the_bundled_image_reads_the_file_that_it_copies_and_checks_it(tmp_path):
+    text = (ROOT / "docker/bundled.Dockerfile").read_text()
+    name, path = re.search(r"^ENV (\w+)=(.*)", text, re.M).groups()
+    assert re.search(r"^COPY .* (\S+)$", text, re.M)[1] == path
+    (tmp_path / "damaged").write_bytes(b"damaged")
+    check = [sys.executable, "-m", *json.loads(re.search(r"^RUN (.*)", text, re.M)[1])]
+    environment = os.environ | {name: str(tmp_path / "damaged")}
+    ended = subprocess.run(check, env=environment, capture_output=True, text=True)
+    assert ended.returncode == 1 and "cannot read the bundle" in ended.stderr
 
 
 def test_compose_publishes_only_the_service_and_only_on_loopback():
