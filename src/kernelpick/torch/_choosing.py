@@ -1,8 +1,10 @@
 """Asks the selector on behalf of a layer that runs inside PyTorch."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +53,19 @@ class Pick(NamedTuple):
     provisional: bool = False
 
 
+_forced: contextvars.ContextVar[Pick | None] = contextvars.ContextVar("forced", default=None)
+
+
+@contextlib.contextmanager
+def forcing(kernel: str) -> Iterator[None]:
+    """Has the layers that this thread prepares meanwhile take that kernel."""
+    token = _forced.set(Pick(registry.kernel(kernel), Choice(kernel, "pinned", None, (), "")))
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
 def choose(
     problem: Problem,
     device: Device,
@@ -63,6 +78,8 @@ def choose(
     A kernel whose form of the weights is among `packed` is taken over a faster one, unless one
     call's gain would pay for the other's transform.
     """
+    if forced := _forced.get():
+        return forced
     asked, limits = limits, _with_tf32(limits, problem, device, eager)
     if limits is not asked and _vendor_leads(problem, device, limits):
         return None

@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 
 from ..kernels.constraints import Constraints
 from ..kernels.errors import OperandError
+from . import _refining
 from ._account import OUTSIDE, account_for
 from ._compiler import options_of
 from ._explain import LayerReport, describe_error, format_account, format_table, report_layers
@@ -35,6 +36,7 @@ def optimize(
     max_error: float | None = None,
     exact: bool = False,
     free_weights: bool = False,
+    refine: bool = False,
 ) -> nn.Module:
     """A module that computes what `model` does, faster, and shares its parameters.
 
@@ -45,6 +47,9 @@ def optimize(
 
     `free_weights` moves the model's own weights from memory to a temporary file, from which they
     are read back if they are needed.
+
+    `refine` times each CPU layer's best few kernels inside the model, on the example, and keeps the
+    fastest. It takes about a hundred calls.
     """
     if isinstance(model, Optimized):
         model = model.__wrapped__
@@ -59,14 +64,19 @@ def optimize(
             "Pass the torch.nn.Module that it was made from, or a torch.export program's module()"
         )
     example = None if example_inputs is _NO_EXAMPLE else as_inputs(example_inputs)
+    runs = example and not any(module.training for module in model.modules())
+    if refine and not runs:
+        raise OperandError("cannot refine a model without example_inputs, or in training mode")
     limits = Constraints(max_workspace, max_error, exact)
     optimized = Optimized(model, example, limits, WeightFile(model) if free_weights else None)
-    if example and not any(module.training for module in model.modules()):
+    if example and runs:
         with inference(model):
             args, kwargs = copied(example)
             before = state_of(model)
             result = optimized(*args, **kwargs)
             optimized._repeatable = is_plain(result) and state_of(model) == before
+            if refine:
+                _refining.refine(lambda: optimized._infer(*_fresh(optimized, example)), limits)
             if optimized._repeatable and not is_observed(model):
                 optimized._tiny = tiny_elements(
                     model, optimized._original(), optimized._infer, example
@@ -92,8 +102,7 @@ def explain(model: nn.Module, example_inputs: Any = None) -> list[LayerReport]:
     if not isinstance(model, Optimized):
         model = optimize(model, example_inputs, **options_of(model))
     cached = bool(model._generate and has_cache(*inputs))
-    fresh: Callable[[], Inputs]
-    fresh = functools.partial(copy.deepcopy if cached else copied, inputs)  # A call grows a cache.
+    fresh = functools.partial(_fresh, model, inputs)
 
     def eager(args: Any, kwargs: Any) -> Any:
         return model._original()(*args, **kwargs)
@@ -112,6 +121,11 @@ def explain(model: nn.Module, example_inputs: Any = None) -> list[LayerReport]:
     if reports and elements(*inputs) <= model._tiny:
         print("PyTorch runs inputs this small: entering the graph costs more than the layers gain.")
     return reports
+
+
+def _fresh(model: "Optimized", inputs: Inputs) -> Inputs:
+    """A copy for one call, which may write to its arguments, and grows a cache."""
+    return copy.deepcopy(inputs) if model._generate and has_cache(*inputs) else copied(inputs)
 
 
 def as_inputs(example: Any) -> Inputs:

@@ -71,6 +71,16 @@ class _BoundGraph:
         self.operations, self.watch = operations, WeightWatch(weights)
         self.idle: list[_Workspace] = []
         self._references = [weakref.ref(weight, gone) for weight in weights]
+        _BOUND.add(self)
+
+
+_BOUND: weakref.WeakSet[_BoundGraph] = weakref.WeakSet()
+
+
+def forget_plans() -> None:
+    """Has every model choose its kernels again at its next call."""
+    for graph in list(_BOUND):
+        graph.idle = []
 
 
 class Program:

@@ -58,6 +58,10 @@ class Step:
         self._operands: Sequence[Tensor | None] = (None,)
         self._arguments: Sequence[Any] = ()
 
+    def twin(self, operands: Sequence[Tensor]) -> "Step":
+        """The same operation, prepared afresh."""
+        return Step(self.operation, self.site, operands, False, self._report)
+
     @property
     def provisional(self) -> bool:
         return bool(self.prepared and self.prepared.provisional)
