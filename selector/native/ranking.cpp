@@ -4,11 +4,16 @@
 #include <tuple>
 #include <utility>
 
+#include "kernels/cpu/native/machine.h"
+
 namespace kp {
 namespace {
 
-// A borrowed model's kernels are corrected for the device so many at a time, from its best down.
+// Unless the threads differ, a borrowed model's kernels are corrected so many at a time, from its best down.
 constexpr std::size_t kCorrectedTogether = 5;
+
+// How many numbers all of a CPU's threads work on at once, relative to another's.
+double lanes_in_all(const Device& cpu) { return double(cpu.threads) * instruction_set(cpu.isa).vector_bytes; }
 
 void sort_by_time(std::vector<Entry>& entries) {
   std::stable_sort(entries.begin(), entries.end(), [](const Entry& a, const Entry& b) { return *a.ms < *b.ms; });
@@ -52,6 +57,43 @@ Ranking::Ranking(const Chooser& chooser, const Problem& problem, Request request
   score_newcomers();
   best_ms_ = chooser.ranker->best_ms(row, problem.flops, problem.bytes);
   covered_ = chooser.ranker->covers(row);
+  if (chooser.other_threads()) score_for_threads();
+}
+
+// On another number of threads any kernel may be the best, so every one is scored again. What the
+// model knows beyond the estimates is how well a kernel uses a core. That counts as far as the kernel
+// still spreads over the threads, and the estimates alone speak for the time that it loses otherwise.
+void Ranking::score_for_threads() {
+  const Device &device = eligibility_.device, &home = chooser_.home;
+  covered_ = covered_ && device.threads <= 2 * home.threads && home.threads <= 2 * device.threads;
+  std::stable_sort(scored_.begin(), scored_.end(), [](const Scored& a, const Scored& b) { return a.score > b.score; });
+  const double ideal_speedup = lanes_in_all(device) / lanes_in_all(home);
+  std::vector<Scored> kept;
+  double top = 0, new_top = 0, usual_factor = 0, usual_gain = 1;  // All but new_top are the favourite's.
+  for (Scored each : scored_) {
+    const Kernel* kernel = each.learnt->kernel;
+    // A vendor's kernel is slow to ask, so one that is far behind just stays there.
+    const bool far_behind = kernel && kernel->family == "vendor" && 2 * each.score < top;
+    if (!far_behind && !allows(*each.candidate)) continue;
+    const double there = far_behind || !kernel || kernel->declines(problem_, home) ? 0 : kernel->estimate_ms(problem_, home);
+    double gain = usual_gain;
+    if (there) {
+      const double here = kernel->estimate_ms(problem_, device), learnt_ms = best_ms_ / each.learnt_score;
+      // A model hardly tells slow kernels from very slow ones, so a low score cannot beat the estimate.
+      const double factor = std::max(learnt_ms / there, top ? usual_factor * (1 - each.score / top) : 0);
+      each.carried = std::min(1.0, there / (here * ideal_speedup));
+      gain = learnt_ms / (here * std::pow(factor, each.carried));
+      if (!top) usual_factor = factor, usual_gain = gain;
+    }
+    top = std::max(top, each.score);
+    new_top = std::max(new_top, each.score *= gain);
+    kept.push_back(each);
+  }
+  scored_ = std::move(kept);
+  if (scored_.empty()) return;
+  // The best keeps the score that the model gave its favourite, for which confidence is calibrated.
+  for (Scored& each : scored_) each.score *= top / new_top;
+  best_ms_ *= top / new_top;
 }
 
 void Ranking::score_candidates(const std::vector<double>& scores) {
@@ -63,7 +105,7 @@ void Ranking::score_candidates(const std::vector<double>& scores) {
     if (!learnt || learnt->column < 0 || scores[learnt->column] <= least) continue;
     // An arithmetic that the caller has not asked for is no rival, and has no say in the confidence.
     if (candidate.counterpart && !allows(candidate)) continue;
-    scored_.push_back({&candidate, scores[learnt->column] * (learnt == &candidate ? 1 : speedup(candidate)), learnt});
+    scored_.push_back({&candidate, scores[learnt->column] * (learnt == &candidate ? 1 : speedup(candidate)), learnt, scores[learnt->column]});
   }
 }
 
@@ -93,7 +135,7 @@ void Ranking::score_newcomers() {
     for (auto each = scored_.begin(); each != scored_.end() && to_beat > kSureLead * own; ++each)
       if (each->candidate->column >= 0 && allows(*each->candidate))
         to_beat = std::min(to_beat, each->candidate->kernel->estimate_ms(problem_, device));
-    if (to_beat > kSureLead * own) scored_.push_back({&candidate, favourite->score * to_beat / own, favourite->learnt});
+    if (to_beat > kSureLead * own) scored_.push_back({&candidate, favourite->score * to_beat / own, favourite->learnt, favourite->learnt_score});
   }
 }
 
@@ -164,7 +206,7 @@ void Ranking::add_inferred(std::vector<Entry>& entries) const {
 
 void Ranking::add_modelled(std::vector<Entry>& entries, std::size_t most) const {
   std::vector<Scored> left = scored_;
-  const bool rescales = chooser_.rescales();
+  const bool rescales = chooser_.rescales() && !chooser_.other_threads();
   // What a narrower arithmetic gains differs most between devices, so all such kernels are
   // corrected with the first of the others.
   const auto extra = [&](const Candidate* candidate) { return rescales && candidate->counterpart; };
@@ -175,10 +217,11 @@ void Ranking::add_modelled(std::vector<Entry>& entries, std::size_t most) const 
   const std::size_t together = request_.one_shot ? kAll : rescales ? kCorrectedTogether : 1;
   for (std::vector<Entry> batch; !left.empty() && entries.size() < most; batch.clear()) {
     for (std::size_t counted = 0; !left.empty() && counted < together;) {
-      const auto [candidate, score, learnt] = std::exchange(*std::max_element(left.begin(), left.end(), worse), Scored(left.back()));
+      const Scored next = std::exchange(*std::max_element(left.begin(), left.end(), worse), Scored(left.back()));
+      const Candidate* candidate = next.candidate;
       left.pop_back();
       if (!allows(*candidate)) continue;
-      const double ms = best_ms_ / std::max(score, kLeastScore) * (rescales ? correction(*learnt) : 1);
+      const double ms = best_ms_ / std::max(next.score, kLeastScore) * (rescales ? correction(*next.learnt) : 1);
       batch.push_back({&candidate->name, ms + preparing_ms(candidate), Source::model});
       counted += !extra(candidate);
     }
@@ -221,7 +264,8 @@ double Ranking::confidence(const Scored& own) const {
   }
   // With the model's favourites ruled out, the kernel competes only with those behind it.
   const double scale = std::max(1.0, std::min(1.0, highest) / std::max(score, kLeastScore));
-  return chooser_.ranker->confidence(score * scale, runner_up * scale);
+  // Where only the estimates speak, it is halved.
+  return (1 + own.carried) / 2 * chooser_.ranker->confidence(score * scale, runner_up * scale);
 }
 
 std::vector<std::pair<std::string, std::string>> Ranking::excluded() const {

@@ -20,6 +20,8 @@ struct Chooser {
     return home.name != device.name &&
            (home.isa != device.isa || home.threads != device.threads || home.capabilities != device.capabilities);
   }
+  // Whether it is from a CPU with another number of threads.
+  bool other_threads() const { return rescales() && home.backend == "cpu" && home.threads != eligibility.device.threads; }
 };
 
 struct Entry {
@@ -64,6 +66,8 @@ class Ranking {
     const Candidate* candidate;
     double score;
     const Candidate* learnt;  // Whose score it is, or follows from.
+    double learnt_score;
+    double carried = 1;       // How much of what the model learnt of it holds on this many threads.
   };
 
   bool allows(const Candidate& candidate) const { return eligibility_.allows(candidate, problem_, request_, facts_); }
@@ -72,6 +76,7 @@ class Ranking {
   double speedup(const Candidate&) const;
   void score_candidates(const std::vector<double>& scores);
   void score_newcomers();
+  void score_for_threads();
 
   double confidence(const Scored&) const;
 
