@@ -35,6 +35,31 @@ class View {
   Py_buffer view_{};
 };
 
+// The inputs of a call, and then its result.
+struct Arrays {
+  static constexpr std::size_t kMost = 8;
+
+  explicit Arrays(const nb::args& arrays) : count(arrays.size()) {
+    if (count < 2 || count > kMost) throw std::invalid_argument("a runner takes its inputs and its result");
+    for (std::size_t i = 0; i < count; ++i) tensors[i] = views[i].open(arrays[i], i + 1 == count);
+  }
+
+  std::size_t count;
+  View views[kMost];
+  Tensor tensors[kMost];
+};
+
+// Shows how work is divided among more threads than this machine has.
+struct InTurns final : ThreadPool {
+  explicit InTurns(nb::handle after) : after(after) { neighbours = 0; }
+
+  void run(int parts, Body body, const void* context) override {
+    for (int part = 0; part < parts; ++part) body(context, part), after(part, parts);
+  }
+
+  nb::handle after;
+};
+
 struct SharedWeights {
   std::shared_ptr<Weights> weights = std::make_shared<Weights>();
 };
@@ -42,20 +67,26 @@ struct SharedWeights {
 struct PythonRunner {
   std::unique_ptr<Runner> runner;
   nb::object shared;  // Holding the Python object keeps it in any weak mapping through which plans share it.
+  int threads;        // The device's.
 
-  // The inputs, and then the result.
   nb::object run(nb::args arrays) const {
-    constexpr std::size_t kMost = 8;
-    const std::size_t count = arrays.size();
-    if (count < 2 || count > kMost) throw std::invalid_argument("a runner takes its inputs and its result");
-    View views[kMost];
-    Tensor tensors[kMost];
-    for (std::size_t i = 0; i < count; ++i) tensors[i] = views[i].open(arrays[i], i + 1 == count);
+    const Arrays call(arrays);
     {
-      const Computing computing;
-      runner->run(tensors, tensors + count - 1, Scratch(runner->workspace()).get());
+      const Computing computing(threads);
+      run_on(call);
     }
-    return arrays[count - 1];
+    return arrays[call.count - 1];
+  }
+
+  // Runs one thread's part after another, and calls after(part, parts) behind each.
+  void run_in_turns(nb::callable after, nb::args arrays) const {
+    InTurns pool(after);
+    const UsingPool lent(pool);
+    run_on(Arrays(arrays));
+  }
+
+  void run_on(const Arrays& call) const {
+    runner->run(call.tensors, call.tensors + call.count - 1, Scratch(runner->workspace(), threads).get());
   }
 
   // The addresses and sizes of its prepared weights.
@@ -74,9 +105,9 @@ PythonRunner plan_runner(std::string_view kernel, nb::handle problem, nb::handle
                             nb::cast<const SharedWeights&>(shared).weights};
   const auto read = problem_of(problem);
   const Device described = device_of(device);
-  PythonRunner planned{nullptr, std::move(shared)};
+  PythonRunner planned{nullptr, std::move(shared), described.threads};
   {
-    const Computing computing;
+    const Computing computing(described.threads);
     planned.runner = plan(kernel, *read, described, constants);
   }
   return planned;
@@ -89,7 +120,7 @@ const Runner& runner_of(nb::handle runner) { return *nb::cast<const PythonRunner
 void bind_cpu(nb::module_& module) {
   const auto optional = nb::arg().none();
   static const Catalog& best = catalogs().front();
-  openmp_pool();  // A fork is safe from here on, even if only PyTorch has used the threads.
+  OpenMpPool(1);  // A fork is safe from here on, even if only PyTorch has used the threads.
 
   nb::list known, runnable, capabilities, activations;
   for (const InstructionSet& isa : kInstructionSets) known.append(isa.name);
@@ -116,6 +147,9 @@ void bind_cpu(nb::module_& module) {
 
   nb::class_<CpuKernel, Kernel>(module, "CpuKernel")
       .def_ro("packing", &CpuKernel::packing)
+      .def("threads", [](const CpuKernel& kernel, nb::handle problem, nb::handle device) {
+        return kernel.threads(*problem_for(kernel, problem), device_of(device));
+      })
       .def("weight_form", [](const CpuKernel& kernel, nb::handle problem, nb::handle device) {
         return kernel.weight_form(*problem_for(kernel, problem), device_of(device));
       });
@@ -128,6 +162,7 @@ void bind_cpu(nb::module_& module) {
   nb::class_<SharedWeights>(module, "Weights", nb::is_weak_referenceable()).def(nb::init<>());
   nb::class_<PythonRunner>(module, "Runner")
       .def("__call__", &PythonRunner::run)
+      .def("in_turns", &PythonRunner::run_in_turns)
       .def_prop_ro("spans", &PythonRunner::spans)
       .def_prop_ro("workspace", [](const PythonRunner& self) { return self.runner->workspace(); });
   module.def("plan", plan_runner, nb::arg(), nb::arg(), nb::arg(), optional, optional, optional, nb::arg());
@@ -137,18 +172,18 @@ void bind_cpu(nb::module_& module) {
   });
   module.def("activate", [](std::string_view activation, std::string_view dtype, nb::handle array, Index count) {
     const View values(array, true);
-    const Computing computing;
+    const Computing computing(1);
     best.activate(activation_named(activation), dtype_named(dtype), values.data(), count);
   });
   module.def("max_pool", [](nb::handle x, nb::handle y, const std::array<Index, 12>& s, int threads) {
     const View input(x), result(y, true);
-    const Computing computing;
+    const Computing computing(threads);
     best.max_pool({s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7], s[8], s[9], s[10], s[11], threads},
                   static_cast<const float*>(input.data()), static_cast<float*>(result.data()));
   });
   module.def("evict", [](std::uintptr_t address, Index bytes, int threads) {
     // By the threads that compute, which would otherwise fall asleep meanwhile.
-    const UsingPool pool(openmp_pool());
+    const Computing computing(threads);
     const Index each = bytes / threads;
     parallel(threads, [=](int thread) { evict(reinterpret_cast<const char*>(address) + thread * each, each); });
   });

@@ -9,8 +9,11 @@ namespace kp {
 
 // While it lives, the kernels have threads, and other Python threads may run.
 struct Computing {
+  explicit Computing(int threads) : pool(threads) {}
+
+  OpenMpPool pool;
+  UsingPool lent{pool};
   nb::gil_scoped_release unlocked;
-  UsingPool threads{openmp_pool()};
 };
 
 // Of a _native.Runner, which must outlive it.

@@ -42,6 +42,7 @@ struct PythonLayers final : LayerPlanner {
 struct PythonSchedule {
   Schedule schedule;
   nb::list runners;  // They own what the schedule's layers point to.
+  int threads;       // The device's.
 };
 
 }  // namespace
@@ -59,7 +60,8 @@ void bind_graph(nb::module_& module) {
         std::vector<Form> inputs;
         for (const auto& [shape, strides] : sent) inputs.push_back({shape, strides});
         PythonLayers layers(plan_layer);
-        return PythonSchedule{plan(graph, inputs, sizes, device_of(device), layers), layers.runners};
+        const Device described = device_of(device);
+        return PythonSchedule{plan(graph, inputs, sizes, described, layers), layers.runners, described.threads};
       });
 
   nb::class_<PythonSchedule>(module, "Schedule")
@@ -86,7 +88,7 @@ void bind_graph(nb::module_& module) {
         require(addresses.size() == self.schedule.tensors(), "a schedule takes the address of each input and output");
         std::vector<void*> tensors(addresses.size());
         std::transform(addresses.begin(), addresses.end(), tensors.begin(), [](auto at) { return reinterpret_cast<void*>(at); });
-        const Computing computing;
+        const Computing computing(self.threads);
         self.schedule.run({reinterpret_cast<std::byte*>(arena), tensors.data()}, first, end);
       });
 }

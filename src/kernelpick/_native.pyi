@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 # Dtypes, features and kernels' descriptions: src/bindings/descriptions.cpp
@@ -67,6 +67,7 @@ class Machine:
 
 class CpuKernel(Kernel):
     packing: str
+    def threads(self, problem: Any, device: Any, /) -> int: ...
     def weight_form(self, problem: Any, device: Any, /) -> str: ...
 
 class Weights: ...
@@ -75,6 +76,7 @@ class Runner:
     workspace: int
     spans: list[tuple[int, int]]
     def __call__(self, *arrays: Any) -> Any: ...
+    def in_turns(self, after: Callable[[int, int], object], /, *arrays: Any) -> None: ...
 
 def cpu_kernels() -> list[CpuKernel]: ...
 def plan(

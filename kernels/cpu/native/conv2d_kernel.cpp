@@ -13,7 +13,7 @@ double ConvKernel::workspace_bytes(const Conv2d& p, const Machine& machine) cons
 double ConvKernel::call_ms(const Conv2d& p, const Machine& machine) const {
   double moved = converts(p) ? p.n * (p.input_size() + p.output_size()) : 0;
   if (p.max_pool && !pools(p)) moved += p.n * p.k * p.pixels();
-  const double memory = machine.stream_cycles(p.bytes, p.bytes / machine.threads);
+  const double memory = machine.operand_cycles(p.bytes, p.bytes);
   return machine.to_ms(overlapped(cycles(p, machine), memory) + 0.6 * moved, tasks(p, machine));
 }
 

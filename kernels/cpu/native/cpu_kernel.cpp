@@ -19,6 +19,25 @@ CpuKernel::CpuKernel(const char* op, const char* family, const std::string& vari
   packing = name = backend + "." + family + (variant.empty() ? "" : "." + variant);
 }
 
+// Halves the team for as long as that costs nothing. Between one thread and two, `threads_for` decides.
+CpuKernel::TeamSize CpuKernel::best_team(const Problem& problem, const Device& device) const {
+  TeamSize best{device.threads, team_ms(problem, device)};
+  const auto with = [&](int threads) { return TeamSize{threads, team_ms(problem, with_threads(device, threads))}; };
+  while (best.threads > 2) {
+    const TeamSize half = with((best.threads + 1) / 2);
+    if (half.ms > best.ms) break;
+    best = half;
+  }
+  if (best.threads == device.threads) return best;
+  // OpenMP wakes all its threads for a team of any size, so a small one must be worth that.
+  const TeamSize alone = with(1);
+  return alone.ms <= best.ms - meeting_ms(best.threads) + meeting_ms(device.threads) ? alone : best;
+}
+
+std::unique_ptr<Runner> CpuKernel::plan(const Problem& problem, const Device& device, const Constants& constants) const {
+  return plan_team(problem, with_threads(device, threads(problem, device)), constants);
+}
+
 void CpuKernel::set_precision(Precision wanted) {
   if ((precision = wanted) == Precision::full) return;
   // A pair holds bfloat16 operands unchanged. Rounding to int16 takes scales that outputs share.

@@ -62,10 +62,18 @@ class CpuKernel : public Kernel {
   // Plans with equal forms may be given the same Weights.
   virtual std::string weight_form(const Problem&, const Device& device) const { return packing + " " + device.isa; }
 
+  // How many of the device's threads a plan uses at most: no more than its estimates say will help.
+  int threads(const Problem& p, const Device& device) const { return best_team(p, device).threads; }
+  double estimate_ms(const Problem& p, const Device& device) const final { return best_team(p, device).ms; }
+
   // For a problem that is neither ruled out nor empty, on a device of this catalog's instruction set.
-  virtual std::unique_ptr<Runner> plan(const Problem&, const Device&, const Constants&) const = 0;
+  std::unique_ptr<Runner> plan(const Problem&, const Device&, const Constants&) const;
 
  protected:
+  // The estimate and the plan with all of the device's threads. Fewer must need no more workspace.
+  virtual double team_ms(const Problem&, const Device&) const = 0;
+  virtual std::unique_ptr<Runner> plan_team(const Problem&, const Device&, const Constants&) const = 0;
+
   // The name is cpu.FAMILY.VARIANT.
   CpuKernel(const char* op, const char* family, const std::string& variant, DtypeSet dtypes);
 
@@ -73,7 +81,17 @@ class CpuKernel : public Kernel {
   void set_precision(Precision);
 
   Precision precision = Precision::full;
+
+ private:
+  struct TeamSize {
+    int threads;
+    double ms;
+  };
+  TeamSize best_team(const Problem&, const Device&) const;
 };
+
+// A nameless device like this one, to plan or estimate a part of a kernel's work on.
+inline Device with_threads(const Device& device, int threads) { return {"", device.backend, device.isa, threads, device.capabilities}; }
 
 // Everything about a plan but its problem.
 struct PlanOptions : Constants {
@@ -97,18 +115,19 @@ class KernelOf : public CpuKernel {
   double workspace(const Problem& p, const Device& device) const final {
     return workspace_bytes(own(p), {device, p.dtype});
   }
-  double estimate_ms(const Problem& p, const Device& device) const final { return call_ms(own(p), {device, p.dtype}); }
   double estimate_prepare_ms(const Problem& p, const Device& device) const final {
     return prepare_ms(own(p), {device, p.dtype});
-  }
-  std::unique_ptr<Runner> plan(const Problem& p, const Device& device, const Constants& constants) const final {
-    return make({own(p), {constants, device.threads, device.capabilities, precision}});
   }
 
  protected:
   using CpuKernel::CpuKernel;
 
   static const P& own(const Problem& problem) { return static_cast<const P&>(problem); }
+
+  double team_ms(const Problem& p, const Device& device) const final { return call_ms(own(p), {device, p.dtype}); }
+  std::unique_ptr<Runner> plan_team(const Problem& p, const Device& device, const Constants& constants) const final {
+    return make({own(p), {constants, device.threads, device.capabilities, precision}});
+  }
 
   virtual Reason refuses(const P&, const Machine&) const { return {}; }
   virtual double error_bound(const P&) const = 0;

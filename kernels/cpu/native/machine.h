@@ -26,6 +26,12 @@ constexpr const InstructionSet& instruction_set(std::string_view name) {
 constexpr int kMR = 6;
 constexpr int tile_vectors(int registers) { return registers / 8; }
 
+constexpr double kCyclesPerMs = 3e6;
+
+// What each thread beyond a pair adds to the cost of starting them all and waiting for them.
+constexpr double kMeetingCycles = 256;
+constexpr double meeting_ms(Index threads) { return threads > 2 ? (threads - 2) * kMeetingCycles / kCyclesPerMs : 0; }
+
 // A device as seen by the kernels that compute in one dtype. A kernel's description uses this, and
 // never the constants of the instruction set that it is compiled for: it answers for all of them.
 //
@@ -61,21 +67,36 @@ struct Machine {
 
   // To read `bytes` of data from the cache level that `footprint` bytes fit in.
   double stream_cycles(double bytes, double footprint) const {
-    constexpr double kL2Bytes = 1 << 20, kL3Bytes = 16 << 20;
-    return bytes / (footprint <= kL2Bytes ? 32 : footprint <= kL3Bytes ? 16 : 7);
+    return footprint <= kL2Bytes ? bytes / 32 : footprint <= kL3Bytes ? bytes / 16 : memory_cycles(bytes);
+  }
+
+  // To read `bytes` of operands, which take `footprint` bytes in all and are divided among the
+  // threads. Other cores wrote them, so the threads get in each other's way in the caches too.
+  double operand_cycles(double bytes, double footprint) const {
+    const double pair = std::min<Index>(threads, 2), shared_cache = std::max(pair * kL3Bytes, threads * 2 * kL2Bytes);
+    return footprint > shared_cache ? memory_cycles(bytes) : crowding() * bytes / (footprint <= pair * kL2Bytes ? 32 : 16);
   }
 
   // To read weights so many times. Inside a network the first time is from memory.
   double weight_cycles(double bytes, double passes, double footprint) const {
-    return bytes / 7 + stream_cycles((passes - 1) * bytes, footprint);
+    return memory_cycles(bytes) + stream_cycles((passes - 1) * bytes, footprint);
   }
+
+  double memory_cycles(double bytes) const { return crowding() * bytes / 7; }
 
   // The time for `cycles` of work that divides into so many equal tasks, or freely if that is 0.
   double to_ms(double cycles, Index tasks = 0) const {
-    constexpr double kCyclesPerMs = 3e6, kCallMs = 0.002;
+    constexpr double kCallMs = 0.002;
     const double share = tasks ? double(ceil_div(tasks, threads)) / tasks : 1.0 / threads;
-    return kCallMs + cycles * share / kCyclesPerMs;
+    return kCallMs + meeting_ms(threads) + cycles * share / kCyclesPerMs;
   }
+
+ private:
+  static constexpr double kL2Bytes = 1 << 20, kL3Bytes = 16 << 20;
+
+  // How much slower memory is for each thread when all use it. Its bandwidth grows with the root of
+  // their number, to a nominal 170 GB/s for 16 threads and 480 GB/s for 128.
+  double crowding() const { return threads <= 4 ? 1 : std::sqrt(double(threads)) / 2; }
 };
 
 // Arithmetic and memory traffic overlap, but not perfectly.

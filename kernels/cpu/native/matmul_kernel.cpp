@@ -12,7 +12,7 @@ double MatmulKernel::workspace_bytes(const Matmul& p, const Machine& machine) co
 }
 
 double MatmulKernel::call_ms(const Matmul& p, const Machine& machine) const {
-  const double memory = machine.stream_cycles(bytes_read(p), p.bytes / machine.threads);
+  const double memory = machine.operand_cycles(bytes_read(p), p.bytes);
   // A constant b is widened once, when it is prepared.
   const double widening = widens(p) ? 0.3 * (p.bytes - p.constant_b * 2.0 * p.batch * p.k * p.n) : 0;
   return machine.to_ms(overlapped(cycles(p, machine), memory) + widening, tasks(p, machine));

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <new>
 #include <stdexcept>
 
@@ -62,11 +63,11 @@ void evict(const void* memory, Index bytes) {
 #endif
 }
 
-Scratch::Scratch(Index bytes) {
-  constexpr Index kLargestKept = Index(256) << 20;
+Scratch::Scratch(Index bytes, int threads) {
+  const Index largest_kept = Index(std::max(256, 16 * threads)) << 20;
   thread_local Buffer<std::byte> kept;
   thread_local Index capacity = 0;
-  if (bytes > kLargestKept) {
+  if (bytes > largest_kept) {
     owned_ = allocate<std::byte>(bytes);
   } else if (bytes > capacity) {
     kept = allocate<std::byte>(bytes);

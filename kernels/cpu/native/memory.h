@@ -61,10 +61,11 @@ class Weights {
 // Drives memory out of every cache.
 void evict(const void* memory, Index bytes);
 
-// The calling thread's scratch, which is kept from call to call unless it is huge.
+// The calling thread's scratch, which is kept from call to call unless it is huge for a call
+// on so many threads.
 class Scratch {
  public:
-  explicit Scratch(Index bytes);
+  explicit Scratch(Index bytes, int threads = 1);
   std::byte* get() const { return memory_; }
 
  private:

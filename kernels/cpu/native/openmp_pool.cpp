@@ -4,6 +4,8 @@
 #include <omp.h>
 #include <pthread.h>
 
+#include <algorithm>
+
 namespace kp {
 namespace {
 
@@ -23,26 +25,17 @@ void prepare_for_fork() {
                  [] { pool_is_lost |= !pool_was_stopped; });
 }
 
-class OpenMpPool final : public ThreadPool {
- public:
-  OpenMpPool() { prepare_for_fork(); }
-
-  void run(int parts, Body body, const void* context) override {
-    if (pool_is_lost) {
-      for (int part = 0; part < parts; ++part) body(context, part);
-      return;
-    }
-#pragma omp parallel num_threads(parts)
-    for (int part = omp_get_thread_num(); part < parts; part += omp_get_num_threads())
-      body(context, part);
-  }
-};
-
 }  // namespace
 
-ThreadPool& openmp_pool() {
-  static OpenMpPool pool;
-  return pool;
+OpenMpPool::OpenMpPool(int team) : team_(team) { [[maybe_unused]] static const bool prepared = (prepare_for_fork(), true); }
+
+void OpenMpPool::run(int parts, Body body, const void* context) {
+  if (pool_is_lost) {
+    for (int part = 0; part < parts; ++part) body(context, part);
+    return;
+  }
+#pragma omp parallel num_threads(std::max(parts, team_))
+  for (int part = omp_get_thread_num(); part < parts; part += omp_get_num_threads()) body(context, part);
 }
 
 }  // namespace kp

@@ -5,7 +5,16 @@
 
 namespace kp {
 
-// From its first call on, a forked child can use the pool too.
-ThreadPool& openmp_pool();
+class OpenMpPool final : public ThreadPool {
+ public:
+  // Every region has at least `team` threads, since libgomp ends those that a smaller one leaves
+  // idle. Once there has been a pool, a forked child can use one too.
+  explicit OpenMpPool(int team);
+
+  void run(int parts, Body body, const void* context) override;
+
+ private:
+  int team_;
+};
 
 }  // namespace kp

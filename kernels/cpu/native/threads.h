@@ -11,6 +11,10 @@ class ThreadPool {
   // Parts never wait for each other, so any number of threads gives the same result.
   virtual void run(int parts, Body body, const void* context) = 0;
 
+  // How many other parts a part may take tasks from, once its own are done.
+  static constexpr int kNeighbours = 7;
+  int neighbours = kNeighbours;
+
  protected:
   ~ThreadPool() = default;
 };

@@ -155,7 +155,7 @@ class AttentionKernel : public KernelOf<Attention> {
   AttentionKernel(const char* variant, DtypeSet dtypes) : KernelOf("attention", "attention", variant, dtypes) {}
 
   static double to_ms(const Attention& p, const Machine& machine, double cycles, Index tasks) {
-    return machine.to_ms(overlapped(cycles, machine.stream_cycles(p.bytes, p.bytes / machine.threads)), tasks);
+    return machine.to_ms(overlapped(cycles, machine.operand_cycles(p.bytes, p.bytes)), tasks);
   }
 };
 

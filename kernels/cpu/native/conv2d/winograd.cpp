@@ -19,6 +19,12 @@ struct Tuning {
   Split split;
 };
 
+// No thread needs a larger block than its share of the tiles, even if the threads divide the panels first.
+Index largest_block(Tuning tuning, Index tiles, Index panels, Index threads) {
+  const Index share = tuning.split == Split::images ? tiles : tiles * panels / threads;
+  return std::min({tuning.block, round_up(tiles, kMR), share + kMR});
+}
+
 // A tile that magnifies errors more is rounded to int16 in shallower slices.
 PairedShape paired_shape(const Conv2d& p, const TileTransforms& tile) {
   return {1, p.c, p.k, tile.weights, tile.amplification > 6 ? kKC / 2 : kKC, true};
@@ -39,7 +45,7 @@ class Winograd final : public ConvAlgorithm<float> {
                   ? Grid{g.threads, 1}
                   : Grid::over(g.n * tiling_.per_image(), filters_.count(), g.threads,
                                split_ == Split::channels)),
-        block_(std::min<Index>(tuning.block, round_up(g.n * tiling_.per_image(), kMR))),
+        block_(largest_block(tuning, g.n * tiling_.per_image(), filters_.count(), g.threads) / kMR * kMR),
         input_pitch_(paired_ ? paired_->row_size() : round_up(g.c, kLanes<float>)),
         input_step_(odd_pitch<float>(block_ * input_pitch_)),
         product_pitch_(filters_[0].pitch),
@@ -148,12 +154,17 @@ class WinogradKernel final : public TiledKernel {
     const double depth = std::min(p.c, paired_shape(p, tile).slice_depth);
     return tiled_error(p, kKC) + std::max(amplification(p) * varied_int16_error(depth), 2 * equal_int16_error(depth));
   }
-  Index tasks(const Conv2d& p, const Machine&) const override { return tuning_.split == Split::images ? p.n : 0; }
+  // Threads without an image of their own help their neighbours.
+  Index tasks(const Conv2d& p, const Machine& machine) const override {
+    const Index busy = p.n + ThreadPool::kNeighbours;
+    return tuning_.split == Split::images && busy < machine.threads ? busy : 0;
+  }
   double packed_weights(const Conv2d& p, const Machine& machine) const override {
     return double(tile.weights) * p.c * machine.padded(p.group_k());
   }
   double scratch(const Conv2d& p, const Machine& machine) const override {
-    const double block = std::min(tuning_.block, round_up(tiles(p), kMR));
+    const Index panels = p.groups * ceil_div(p.group_k(), panel_width(precision, machine));
+    const double block = largest_block(tuning_, tiles(p), panels, machine.threads);
     const double row = rounds() ? paired_bytes(machine, paired_shape(p, tile)) / machine.itemsize : machine.padded(p.c);
     const double one_tile = rounds() ? machine.block_bytes(kKC + 4 * machine.lanes) : 0;
     return tile.products * (machine.block_bytes(block * row) + machine.block_bytes(block * panel_width(precision, machine)) + one_tile);

@@ -79,8 +79,6 @@ inline Conv2d plane_problem(const Conv3d& p, const DepthScheme& scheme, Index sl
   return Conv2d(fields);
 }
 
-inline Device with_threads(const Device& device, int threads) { return {"", device.backend, device.isa, threads, device.capabilities}; }
-
 template <class Stored>
 class BrickRunner final : public Runner {
   using T = Arithmetic<Stored>;

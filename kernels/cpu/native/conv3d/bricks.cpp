@@ -58,7 +58,7 @@ class BrickKernel final : public CpuKernel {
     return std::max(varied_sum_error(p.dtype, terms, amplification * tile_.amplification), 1.5 * plane + rest);
   }
 
-  double estimate_ms(const Problem& problem, const Device& device) const override {
+  double team_ms(const Problem& problem, const Device& device) const override {
     const Conv3d& p = own(problem);
     const Machine machine(device, p.dtype);
     const Bricks bricks(p, tuning_);
@@ -93,7 +93,7 @@ class BrickKernel final : public CpuKernel {
     return packing + " " + plane_kernel().weight_form(plane_problem(own(problem), scheme_, 1, 1, 1), device);
   }
 
-  std::unique_ptr<Runner> plan(const Problem& problem, const Device& device, const Constants& constants) const override {
+  std::unique_ptr<Runner> plan_team(const Problem& problem, const Device& device, const Constants& constants) const override {
     const Spec<Conv3d> spec(own(problem), {constants, std::max(device.threads, 1), device.capabilities, precision});
     if (spec.dtype == Dtype::float64) return std::make_unique<BrickRunner<double>>(spec, tuning_, device);
     return runner_in_float32<BrickRunner>(spec, tuning_, device);

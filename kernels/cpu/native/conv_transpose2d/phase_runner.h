@@ -114,7 +114,7 @@ class PhaseRunner final : public ConvAlgorithm<T> {
 
     // A brick of one line, as in 1-D, is shared out too: threads get runs of its pixels.
     const auto each_run = [&](Index height, Index width, const auto& body) {
-      balanced(shared_ ? g.threads : 1, images.size() * height * width, 8, [&](int, Range some) {
+      balanced(shared_ ? g.threads : 1, images.size() * height * width, g.k < 64 ? 8 : 1, [&](int, Range some) {
         Pixel at(some.begin, height, width);
         for (Index done = some.begin, count; done < some.end; done += count, at.advance(count, height, width))
           body(done, images.begin + at.image, at.row, at.column, count = std::min(some.end - done, width - at.column));

@@ -121,7 +121,7 @@ class PhaseKernel final : public TransposedKernel {
       const double full = PhaseBricks::tiles(stack.whole(p), tuning_) / PhaseBricks::tiles(bricks.size(), tuning_);
       const double each = convolution().estimate_ms(stack.convolution(p, bricks.size()), brick_device(machine)), start = machine.to_ms(0);
       if (tuning_.shared) total += full * (each + 2 * start);
-      else total += (each - start) * std::max(1.0, full / bricks.count() * ceil_div(bricks.count(), machine.threads)) + start;
+      else total += (each - start + meeting_ms(machine.threads)) * std::max(1.0, full / bricks.count() * ceil_div(bricks.count(), machine.threads)) + start;
     });
     return total;
   }

@@ -32,18 +32,18 @@ class alignas(kCacheLine) TaskRun {
 // One thread's view of all the runs.
 class Tasks {
  public:
-  Tasks(TaskRun* runs, int threads, int thread) : runs_(runs), threads_(threads), thread_(thread) {}
+  Tasks(TaskRun* runs, int threads, int neighbours, int thread)
+      : runs_(runs), threads_(threads), neighbours_(neighbours), thread_(thread) {}
 
   bool next(Index& task) {
-    constexpr int kMostHelped = 8;
-    for (; helped_ < std::min(threads_, kMostHelped); ++helped_)
+    for (; helped_ <= neighbours_; ++helped_)
       if ((task = runs_[(thread_ + helped_) % threads_].take(helped_ > 0)) >= 0) return true;
     return false;
   }
 
  private:
   TaskRun* runs_;
-  int threads_, thread_, helped_ = 0;
+  int threads_, neighbours_, thread_, helped_ = 0;
 };
 
 // Calls body(thread, tasks) on each thread. There are fewer than 2^32 tasks.
@@ -53,7 +53,8 @@ void with_tasks(int threads, Index count, const Body& body) {
   void* memory = alloca(bytes);
   auto* runs = static_cast<TaskRun*>(std::align(kCacheLine, threads * sizeof(TaskRun), memory, bytes));
   for (int t = 0; t < threads; ++t) new (runs + t) TaskRun(share({0, count}, threads, t));
-  parallel(threads, [&](int thread) { body(thread, Tasks(runs, threads, thread)); });
+  const int neighbours = threads == 1 ? 0 : std::min(threads - 1, current_pool().neighbours);
+  parallel(threads, [&](int thread) { body(thread, Tasks(runs, threads, neighbours, thread)); });
 }
 
 // Calls body(thread, piece) for pieces of [0, count) that begin at multiples of `grain`.

@@ -70,6 +70,11 @@ KP_INLINE void finish(const ConvSetup<T>& g, Vec<T> (&sums)[Width], const Run<T>
   each(run.y + channel, [&](T* at, Vec<T>& sum) KP_LAMBDA { part.store(at, sum); });
 }
 
+// Where rows are too few for the threads, as in 1-D, each is cut into pieces of whole spans.
+inline Index row_pieces(Index rows, Index spans, Index threads) {
+  return threads == 1 ? 1 : std::min(spans, ceil_div(4 * threads, rows));
+}
+
 template <class T>
 class Channelwise : public ConvAlgorithm<T> {
   static constexpr int L = kLanes<T>;
@@ -80,12 +85,14 @@ class Channelwise : public ConvAlgorithm<T> {
   Index workspace() const final { return 0; }
 
   void run(Index images, const T* x, const T* residual, T* y, std::byte*) const final {
-    balanced(g.threads, images * g.out_h, 1, [&](int, Range mine) {
-      for (Index row = mine.begin; row < mine.end; ++row) {
-        const Index at = row * g.out_w * g.k;
-        convolve_row(x + row / g.out_h * g.h * g.w * g.c, row % g.out_h, y + at,
+    const Index pieces = row_pieces(images * g.out_h, ceil_div(g.out_w, span_), g.threads);
+    balanced(g.threads, images * g.out_h * pieces, 1, [&](int, Range mine) {
+      for (Index task = mine.begin; task < mine.end; ++task) {
+        const Index row = task / pieces, at = row * g.out_w * g.k;
+        const Range columns = pieces == 1 ? Range{0, g.out_w} : share({0, g.out_w}, pieces, task % pieces, span_);
+        convolve_row(x + row / g.out_h * g.h * g.w * g.c, row % g.out_h, columns, y + at,
                      residual ? residual + at : nullptr);
-        if (is_curved(g.activation)) activate(g.activation, y + at, 1, g.out_w * g.k, 0);
+        if (is_curved(g.activation)) activate(g.activation, y + at + columns.begin * g.k, 1, columns.size() * g.k, 0);
       }
     });
   }
@@ -124,7 +131,8 @@ class Channelwise : public ConvAlgorithm<T> {
 
   // A run has `width` outputs, `spacing` apart. `edge` must test every column that it reads.
   void use(Index width, Index spacing, Convolve interior, Convolve edge) {
-    for (Index block = 0; block < g.out_w; block += width * spacing)
+    span_ = width * spacing;
+    for (Index block = 0; block < g.out_w; block += span_)
       for (Index first = block; first < std::min(g.out_w, block + spacing); ++first) {
         const Index left = first * g.stride_w - g.pad_left;
         const Index right = left + (width - 1) * spacing * g.stride_w + (g.s - 1) * g.dilation_w;
@@ -147,7 +155,7 @@ class Channelwise : public ConvAlgorithm<T> {
     Convolve convolve;
   };
 
-  void convolve_row(const T* image, Index row, T* y, const T* residual) const {
+  void convolve_row(const T* image, Index row, Range columns, T* y, const T* residual) const {
     const Index top = row * g.stride_h - g.pad_top;
     const Index begin = std::min(g.r, ceil_div(std::max<Index>(0, -top), g.dilation_h));
     const Index end = std::clamp(ceil_div(g.h - top, g.dilation_h), begin, g.r);
@@ -155,16 +163,18 @@ class Channelwise : public ConvAlgorithm<T> {
     const Index fresh = top + (g.r - 1) * g.dilation_h + 1;
     NextRow next{{reinterpret_cast<const char*>(image + fresh * g.w * g.c), x_lines_},
                  {reinterpret_cast<const char*>(y + g.out_w * g.k), y_lines_}};
+    const auto first = std::partition_point(runs_.begin(), runs_.end(), [&](const Place& place) { return place.first < columns.begin; });
     for (const Range channels : slices_)
-      for (const Place& place : runs_)
-        place.convolve(g, filters_,
-                       {image + (line + place.left) * g.c, place.left, {begin, end}, channels,
-                        y + place.first * g.k, residual ? residual + place.first * g.k : nullptr, place.outputs, next});
+      for (auto place = first; place != runs_.end() && place->first < columns.end; ++place)
+        place->convolve(g, filters_,
+                        {image + (line + place->left) * g.c, place->left, {begin, end}, channels,
+                         y + place->first * g.k, residual ? residual + place->first * g.k : nullptr, place->outputs, next});
   }
 
   Blocks slices_;
   const T* filters_;
   std::vector<Place> runs_;
+  Index span_ = 1;  // The columns that a set of interleaved runs covers.
   Index x_lines_ = 0, y_lines_ = 0;
 };
 
@@ -175,7 +185,10 @@ class ChannelwiseKernel : public ConvKernel {
 
   double error_bound(const Conv2d& p) const override { return sum_error(p.dtype, p.depth()); }
   double packed_weights(const Conv2d& p, const Machine&) const override { return p.k * p.depth(); }
-  Index tasks(const Conv2d& p, const Machine&) const override { return p.n * p.out_h; }
+  Index tasks(const Conv2d& p, const Machine& machine) const override {
+    const Index rows = std::max<Index>(p.n * p.out_h, 1);
+    return rows * row_pieces(rows, ceil_div(p.out_w, 8 * p.dilation_w), machine.threads);
+  }
 
   // Of the result. A very short row costs as much as a whole run.
   static double vectors(const Conv2d& p, const Machine& machine) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/simd.h"
+#include "kernels/cpu/native/machine.h"
 
 namespace kp::KP_ISA {
 
@@ -45,10 +46,17 @@ class Blocks {
   Index grain_, count_;
 };
 
-// All threads or one: libgomp ends the threads that a smaller team leaves idle.
+// All threads or one. A kernel's threads are already no more than it can use (cpu_kernel.h).
 inline int threads_for(double flops, int threads) {
   constexpr double kWorthWaking = 16384.0 * kLanes<float>;
   return flops < kWorthWaking ? 1 : threads;
+}
+
+// For work that has no estimate: the team for which that work and their meeting take least time.
+inline int team_for(double flops, int threads) {
+  const double cycles = flops / (4 * kLanes<float>);
+  if (cycles < kMeetingCycles * threads) return 1;
+  return threads_for(flops, int(std::min<double>(threads, std::sqrt(cycles / kMeetingCycles))));
 }
 
 // Threads as a grid over the rows and the column panels of a result.

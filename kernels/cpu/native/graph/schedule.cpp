@@ -33,7 +33,7 @@ float* Schedule::address(const Memory& memory, const View& view) const {
 }
 
 void Schedule::run(const Memory& memory, std::size_t first, std::size_t end, const std::function<void()>& after_each) const {
-  const Scratch scratch(scratch_bytes_);
+  const Scratch scratch(scratch_bytes_, threads_);
   for (std::size_t index = first; index < end; ++index)
     require(bool(instructions_.at(index).runner), "the host must run a layer that has no runner");
   Tensor inputs[Chain::kMostTerms];

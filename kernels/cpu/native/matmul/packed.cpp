@@ -68,7 +68,7 @@ class PackedKernel final : public MatmulKernel {
 
  private:
   double error_bound(const Matmul& p) const override { return packed_product_error(p); }
-  Index tasks(const Matmul& p, const Machine&) const override { return by_matrix_ ? p.batch : 0; }
+  Index tasks(const Matmul& p, const Machine&) const override { return by_matrix_ && !p.constant_b ? p.batch : 0; }
   double scratch(const Matmul& p, const Machine& machine) const override {
     const double turned = p.trans_a * std::min(p.m, kMC) * machine.block_bytes(p.k);
     if (p.constant_b) return machine.threads * turned;

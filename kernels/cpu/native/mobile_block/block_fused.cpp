@@ -24,15 +24,13 @@ Index stretch_rows(const MobileBlock& p, Index threads) {
   return std::min(ceil_div(p.n * p.out_h, threads), std::max<Index>(p.expands * 2 * (p.window - p.stride), 1));
 }
 
-Device one_core(Device device) { return device.threads = 1, device; }
-
 class Fused final : public Runner {
  public:
   Fused(const BlockKernel& kernel, const MobileBlock& block, const Device& device, const Constants& constants)
       : p(block), threads_(threads_for(p.flops, device.threads)), kept_(kept_rows(p)), row_size_(p.w * p.hidden) {
     Index most = 0;
     const auto plan = [&](Role role, Band band) {
-      auto runner = kernel.plan_layer(p, BlockLayer(p, role, band), one_core(device), constants);
+      auto runner = kernel.plan_layer(p, BlockLayer(p, role, band), with_threads(device, 1), constants);
       most = std::max(most, runner->workspace());
       return runner;
     };
@@ -114,11 +112,11 @@ class FusedKernel final : public BlockKernel {
   double workspace(const Problem& problem, const Device& device) const override {
     const MobileBlock& p = own(problem);
     const double rows = (double(kept_rows(p)) * p.w + p.out_w) * p.hidden * sizeof(float) + 3 * kCacheLine;
-    const auto inner = [&](const CpuKernel& kernel, const BlockLayer& layer) { return kernel.workspace(layer, one_core(device)); };
+    const auto inner = [&](const CpuKernel& kernel, const BlockLayer& layer) { return kernel.workspace(layer, with_threads(device, 1)); };
     return device.threads * (rows + sum(p, inner));
   }
 
-  double estimate_ms(const Problem& problem, const Device& device) const override {
+  double team_ms(const Problem& problem, const Device& device) const override {
     const MobileBlock& p = own(problem);
     const Machine machine(device, p.dtype);
     const double rows = ceil_div(p.n * p.out_h, machine.threads), expanded = p.expands * (rows * p.stride + p.window - p.stride);
@@ -130,10 +128,10 @@ class FusedKernel final : public BlockKernel {
     const double filter = std::max<Index>(p.out_w, 6) * machine.vectors(p.hidden) * (0.6 * p.window * p.window + 2);
     const double cycles = expanded * product(p.w, p.hidden, p.c) + rows * (filter + (p.projects() ? product(p.out_w, p.outputs, p.hidden) : 0));
     const double weights = 4.0 * p.hidden * (p.expands * p.c + p.outputs);
-    return machine.to_ms(machine.threads * (cycles + weights / 7) + machine.stream_cycles(p.bytes, p.bytes / machine.threads) / 2);
+    return machine.to_ms(machine.threads * (cycles + weights / 7) + machine.operand_cycles(p.bytes, p.bytes) / 2);
   }
 
-  std::unique_ptr<Runner> plan(const Problem& p, const Device& device, const Constants& constants) const override {
+  std::unique_ptr<Runner> plan_team(const Problem& p, const Device& device, const Constants& constants) const override {
     return std::make_unique<Fused>(*this, own(p), device, constants);
   }
 };

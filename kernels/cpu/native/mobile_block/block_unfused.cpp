@@ -49,10 +49,10 @@ class UnfusedKernel final : public BlockKernel {
       return kernel.workspace(layer, device) + double(layer.n) * layer.output_size() * sizeof(float) + kCacheLine;
     });
   }
-  double estimate_ms(const Problem& p, const Device& device) const override {
+  double team_ms(const Problem& p, const Device& device) const override {
     return sum(p, [&](const CpuKernel& kernel, const BlockLayer& layer) { return kernel.estimate_ms(layer, device); });
   }
-  std::unique_ptr<Runner> plan(const Problem& p, const Device& device, const Constants& constants) const override {
+  std::unique_ptr<Runner> plan_team(const Problem& p, const Device& device, const Constants& constants) const override {
     return std::make_unique<Unfused>(*this, own(p), device, constants);
   }
 };

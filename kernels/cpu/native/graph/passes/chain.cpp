@@ -110,7 +110,7 @@ class ChainRunner final : public Runner {
     assign_registers();
     double cost = 6;
     for (const Chain::Term& term : terms_) cost += is_slow(term.op) ? 24 : 2;
-    threads_ = threads_for(cost * graph::elements(chain.result.shape), threads);
+    threads_ = team_for(cost * graph::elements(chain.result.shape), threads);
   }
 
   Index workspace() const override { return threads_ * registers_ * kTile * Index(sizeof(float)); }

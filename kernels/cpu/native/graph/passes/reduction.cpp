@@ -59,7 +59,7 @@ class ReductionRunner final : public Runner {
  public:
   ReductionRunner(const graph::Reduction& reduction, int threads)
       : g(reduction),
-        threads_(threads_for(8.0 * g.outer * (g.length + 16) * g.inner, threads)),
+        threads_(team_for(8.0 * g.outer * (g.length + 16) * g.inner, threads)),
         pieces_(g.outer >= 4 * threads_ || g.outer % threads_ == 0 ? 1 : std::min<Index>(threads_, g.length)),
         pitch_(g.inner == 1 ? 1 : round_up(g.inner, kLanes<float>)),
         sums_(layout_.add<double>(g.outer * pieces_ * pitch_)),

@@ -58,7 +58,7 @@ class ResamplingRunner final : public Runner {
     down_ = g.taps.size() == 3 ? stacked(along(0), along(1)) : along(0);
     across_ = along(g.taps.size() - 1);
     const double taps = double(down_.taps.size()) * across_.taps.size();
-    threads_ = threads_for(8 * taps * g.x.shape[0] * (g.x.shape[1] + kLanes<float>), threads);
+    threads_ = team_for(8 * taps * g.x.shape[0] * (g.x.shape[1] + kLanes<float>), threads);
   }
 
   Index workspace() const override { return 0; }

@@ -46,7 +46,7 @@ void softmax(const graph::Rows& g, const float* x, float* y) {
 class RowsRunner final : public Runner {
  public:
   RowsRunner(const graph::Rows& rows, int threads)
-      : g(rows), threads_(threads_for((is_norm() ? 16.0 : 32.0) * g.count * (g.width + 64), threads)) {}
+      : g(rows), threads_(team_for((is_norm() ? 16.0 : 32.0) * g.count * (g.width + 64), threads)) {}
 
   Index workspace() const override { return 0; }
 
