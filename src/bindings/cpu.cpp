@@ -1,4 +1,4 @@
-// The CPU kernels, on OpenMP's threads.
+// The CPU kernels.
 #include "cpu.h"
 
 #include <cstdint>

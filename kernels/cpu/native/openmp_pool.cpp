@@ -38,4 +38,6 @@ void OpenMpPool::run(int parts, Body body, const void* context) {
   for (int part = omp_get_thread_num(); part < parts; part += omp_get_num_threads()) body(context, part);
 }
 
+bool openmp_binds_threads() { return omp_get_proc_bind() != omp_proc_bind_false; }
+
 }  // namespace kp

@@ -17,4 +17,7 @@ class OpenMpPool final : public ThreadPool {
   int team_;
 };
 
+// Whether the user has told OpenMP where its threads must run.
+bool openmp_binds_threads();
+
 }  // namespace kp
