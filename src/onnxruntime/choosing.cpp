@@ -9,7 +9,8 @@ namespace {
 constexpr double kPaging = 4;
 constexpr std::size_t kAlternatives = 8;
 
-const CpuKernel& kernel_of(const Entry& entry) { return catalogs().front().kernel(*entry.kernel); }
+// Only a pinned kernel may have no time.
+Answer answer_of(const Entry& entry) { return {&catalogs().front().kernel(*entry.kernel), entry.source, entry.ms.value_or(0)}; }
 
 std::string json_text(const std::string& text) {
   std::string quoted = "\"";
@@ -54,22 +55,27 @@ std::shared_ptr<Weights> WeightForms::get(const std::string& form) {
 std::optional<Selection> Choosing::try_select(int line, CheckedProblem& checked, WeightForms* forms, bool one_shot) const {
   const Problem& problem = *checked.problem;
   const Device& device = selector.device();
-  const Ranking ranking = selector.rank(problem, checked.packed, {constraints, one_shot, false});
-  const std::optional<Choice> best = ranking.choice();
+  const auto rank = [&] { return selector.rank(problem, checked.packed, {constraints, one_shot, false}); };
+  const auto [answer, is_new] = answers.try_emplace({checked.packed, one_shot});
+  if (is_new) {
+    const Ranking ranking = rank();
+    if (const std::optional<Choice> choice = ranking.choice()) answer->second = answer_of(*choice);
+  }
+  const std::optional<Answer>& best = answer->second;
   if (!best) return {};
-  const auto taking = [&](const Entry& entry, bool provisional) {
-    return Selection{line, std::move(checked), &kernel_of(entry), entry.source, provisional};
-  };
-  const auto is_ready = [&](const Entry& entry) { return forms->has(kernel_of(entry).weight_form(problem, device)); };
+  const auto taking = [&](const Answer& it, bool provisional) { return Selection{line, std::move(checked), it.kernel, it.source, provisional}; };
+  const auto is_ready = [&](const Answer& it) { return forms->has(it.kernel->weight_form(problem, device)); };
   if (!forms || !forms->count() || best->source == Source::pinned || is_ready(*best)) return taking(*best, false);
 
   // Another form is made once the lack of it has cost as much as making it would.
   const bool is_full = forms->count() >= WeightForms::kMost;
   if (settles && !is_full) return taking(*best, false);
-  for (const Entry& other : ranking.entries(is_full ? Ranking::kAll : kAlternatives, is_full)) {
+  const Ranking ranking = rank();
+  for (const Entry& entry : ranking.entries(is_full ? Ranking::kAll : kAlternatives, is_full)) {
+    const Answer other = answer_of(entry);
     if (!is_ready(other)) continue;
-    forms->lost_ms += std::max(*other.ms - *best->ms, 0.0);
-    if (is_full || forms->lost_ms <= kPaging * kernel_of(*best).estimate_prepare_ms(problem, device)) return taking(other, !is_full);
+    forms->lost_ms += std::max(other.ms - best->ms, 0.0);
+    if (is_full || forms->lost_ms <= kPaging * best->kernel->estimate_prepare_ms(problem, device)) return taking(other, !is_full);
     break;
   }
   return taking(*best, false);

@@ -23,6 +23,12 @@ class WeightForms {
   std::map<std::string, std::weak_ptr<Weights>> forms_;
 };
 
+struct Answer {
+  const CpuKernel* kernel;
+  Source source;
+  double ms;
+};
+
 struct Selection {
   int line;
   CheckedProblem checked;
@@ -35,10 +41,13 @@ struct Selection {
   double estimate_ms(const Device& device) const { return kernel->estimate_ms(problem(), device); }
 };
 
+// It serves one size of one node.
 struct Choosing {
   const Selector& selector;
   Constraints constraints;
   bool settles;  // Whether this size has come so often that it is worth any preparation.
+  // The selector's answers by packed problem and `one_shot`, since a network repeats its layers.
+  mutable std::map<std::pair<std::string, bool>, std::optional<Answer>> answers = {};
 
   // `forms` is null for a layer that keeps none. `one_shot` is for weights that are prepared in
   // every call. Throws std::invalid_argument if no kernel may run the problem.

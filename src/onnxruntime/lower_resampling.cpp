@@ -81,7 +81,9 @@ float source_of(std::string_view transformation, float output, float scale, floa
 float rounded(std::string_view rule, float position) {
   if (rule == "floor") return std::floor(position);
   if (rule == "ceil") return std::ceil(position);
-  return rule == "round_prefer_floor" && position == std::floor(position) + 0.5f ? std::floor(position) : std::round(position);
+  // ONNX Runtime takes a position that is nearly halfway for a tie.
+  const float below = std::floor(position);
+  return std::abs(position - below - 0.5f) <= 1e-6f ? below + (rule == "round_prefer_ceil") : std::round(position);
 }
 
 Taps resizing_taps(const Context& c, Index size, Index outputs, float scale) {

@@ -62,7 +62,11 @@ void Stretch::keep(Key key, std::shared_ptr<Plan> plan) {
   const std::lock_guard<std::mutex> lock(finding_);
   plans_.remove_if([&](const auto& each) { return each.first == key || !each.second->reusable; });
   plans_.emplace_front(std::move(key), std::move(plan));
-  if (plans_.size() > kMostPlans) plans_.pop_back();
+  std::size_t kept = 0, steps = 0;
+  plans_.remove_if([&](const auto& each) {
+    steps += each.second->schedule.instructions().size();
+    return ++kept > kMostPlans || (kept > 1 && steps > kMostSteps);
+  });
 }
 
 std::shared_ptr<Stretch::Plan> Stretch::plan_for(const Call& call, const Selector& selector) {

@@ -22,7 +22,8 @@ class Call : public ThreadPool {
 
 class Stretch {
  public:
-  static constexpr std::size_t kMostPlans = 64;
+  // Of the plans that are kept. The latest is kept whatever its steps.
+  static constexpr std::size_t kMostPlans = 512, kMostSteps = 16384;
 
   // `constant` says of each input whether every call brings the same.
   Stretch(std::string name, Program, Constraints, std::vector<bool> constant, std::shared_ptr<Session>);

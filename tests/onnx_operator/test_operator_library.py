@@ -159,16 +159,19 @@ def test_sizes_and_weights_that_are_inputs_are_read_in_every_call():
         assert_close(got, theirs("Conv", X, weight).reshape(rows, -1))
 
 
-def test_it_keeps_the_plans_of_the_last_64_sizes(capfd):
-    session = session_of(node_model("abs %0", [X]), options_with(log_level=1))
+@pytest.mark.parametrize(("steps", "most"), [(1, 512), (1024, 16)])
+def test_it_keeps_the_plans_of_the_latest_sizes(capfd, steps, most):
+    lines = ";".join(f"softmax %{line}" for line in range(steps))
+    session = session_of(node_model(lines, [X]), options_with(log_level=1))
 
     def planned(*sizes):
         for size in sizes:
             session.run(None, {"x0": normal(size)})
         return list(map(int, re.findall(r"planned stretch for \((\d+)\)", capfd.readouterr().err)))
 
-    assert planned(*range(64), *range(64)) == list(range(64))
-    assert planned(0, 64, 0, 2, 1) == [64, 1]
+    sizes = list(range(1, most + 1))
+    assert planned(*sizes, *sizes) == sizes
+    assert planned(1, most + 1, 1, 3, 2) == [most + 1, 2]
 
 
 def test_the_verbose_log_times_each_step(capfd):
