@@ -12,6 +12,7 @@ struct kp_plan {
   std::shared_ptr<kp::ThreadPool> pool;
   std::unique_ptr<kp::Runner> runner;
   kp::Index workspace;
+  int threads;
 };
 
 namespace kp::c {
@@ -91,7 +92,7 @@ void run_in_own_scratch(const kp_plan& plan, const Tensor* inputs, const Tensor&
     Use() { in_use = true; }
     ~Use() { in_use = false; }
   } use;
-  plan.runner->run(inputs, &output, Scratch(plan.workspace).get());
+  plan.runner->run(inputs, &output, Scratch(plan.workspace, plan.threads).get());
 }
 
 std::string too_many(const Operands& operands, std::size_t count) {
@@ -113,9 +114,10 @@ kp_status kp_plan_create(const kp_context* context, const kp_problem* problem, c
     Buffer<std::byte> weight_copy;
     const Constants constants = constants_for(*problem, options, weight_copy);
     const UsingPool threads(*context->pool);
-    auto runner = failing_as(KP_NO_KERNEL, [&] { return runner_for(kernel, *problem, context->selector->device(), constants); });
+    const Device& device = context->selector->device();
+    auto runner = failing_as(KP_NO_KERNEL, [&] { return runner_for(kernel, *problem, device, constants); });
     const Index workspace = runner->workspace();
-    return std::unique_ptr<kp_plan>(new kp_plan{kernel, problem->operands, context->pool, std::move(runner), workspace});
+    return std::unique_ptr<kp_plan>(new kp_plan{kernel, problem->operands, context->pool, std::move(runner), workspace, device.threads});
   });
 }
 
