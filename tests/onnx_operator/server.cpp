@@ -1,12 +1,17 @@
 // A server with no Python: server LIBRARY MODEL INPUT OUTPUT SIZE...
 //
 // It runs the model from several threads at once, in two sessions that share a global pool of three
-// threads, and writes the output. The files hold bare float32 values.
+// threads, and writes the output. The files hold bare float32 values. It prints what is in its process.
+#include <dlfcn.h>
 #include <onnxruntime_cxx_api.h>
 
+#include <filesystem>
 #include <fstream>
 #include <future>
 #include <iostream>
+
+// How many threads the process has.
+static auto census() { return std::distance(std::filesystem::directory_iterator("/proc/self/task"), {}); }
 
 int main(int count, char** arguments) try {
   Ort::ThreadingOptions threads;
@@ -37,6 +42,11 @@ int main(int count, char** arguments) try {
     session->Run({}, &in, &x, 1, &out, &y, 1);
     return std::string(y.GetTensorData<char>(), y.GetTensorTypeAndShapeInfo().GetElementCount() * sizeof(float));
   };
+  const auto before = census();
+  run(&sessions[0]);
+  std::cout << "new threads: " << census() - before << "\n";
+  std::cout << "Python: " << (dlsym(RTLD_DEFAULT, "Py_IsInitialized") ? "yes" : "no") << "\n";
+
   std::vector<std::future<std::string>> calls;
   for (int i = 0; i < 6; ++i) calls.push_back(std::async(std::launch::async, run, &sessions[i % 2]));
   std::ofstream output(arguments[4]);

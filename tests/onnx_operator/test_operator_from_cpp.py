@@ -61,7 +61,8 @@ def test_a_server_without_python_runs_it_and_gets_failures_as_statuses(compiler,
     runtime = next(Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*"))
     (tmp_path / "libonnxruntime.so.1").symlink_to(runtime)
     server, source = tmp_path / "server", Path(__file__).with_name("server.cpp")
-    built = run(*compiler, source, runtime, f"-Wl,-rpath,{tmp_path}", "-pthread", "-o", server)
+    linking = runtime, f"-Wl,-rpath,{tmp_path}", "-pthread", "-ldl"
+    built = run(*compiler, source, *linking, "-o", server)
     assert built.returncode == 0, built.stderr
 
     x, weight = normal(2, 16, 30, 30), Fixed(normal(32, 16, 3, 3))
@@ -70,6 +71,7 @@ def test_a_server_without_python_runs_it_and_gets_failures_as_statuses(compiler,
     x.tofile(given)
     done = run(server, LIBRARY, model, given, result, *x.shape)
     assert done.returncode == 0, done.stderr
+    assert done.stdout == "new threads: 0\nPython: no\n"
     assert '"op": "conv2d"' in done.stderr
     expected = np.maximum(theirs("Conv", x, weight), 0)
     for got in np.fromfile(result, np.float32).reshape(6, *expected.shape):
@@ -78,3 +80,12 @@ def test_a_server_without_python_runs_it_and_gets_failures_as_statuses(compiler,
     done = run(server, LIBRARY, model, given, result, 2, 8, 30, 30)
     assert done.returncode == 3 and "status 2:" in done.stderr
     assert "does not suit a tensor of shape (2, 8, 30, 30)" in done.stderr
+
+
+def test_threads_that_were_busy_during_the_count_are_noticed(tmp_path):
+    source, program = Path(__file__).with_name("counting.cpp"), tmp_path / "counting"
+    built = run("g++", "-std=c++17", f"-I{ROOT}", source, "-pthread", "-o", program)
+    assert built.returncode == 0, built.stderr
+    for free, later, seen in [(1, 1, 1), (5, 5, 5), (1, 4, 2), (2, 4, 3)]:
+        done = run(program, free, later)
+        assert (done.returncode, done.stdout) == (0, f"{free} {seen}\n")

@@ -375,3 +375,11 @@ def test_a_long_line_of_moves_does_not_overflow_the_stack():
     lines = [f"reshape %{i} shape={'2,-1' if i % 2 else '-1'}; " for i in range(60_000)]
     x = normal(2, 3)
     assert_close(ours("abs %0; " + "".join(lines[1:])[:-2], x), np.abs(x))
+
+
+def test_a_mask_of_the_lowest_number_may_hide_every_key():
+    """As BERT's does in a row of padding, where ONNX Runtime averages the values."""
+    q, k, v = (normal(2, 2, 9, 16, seed=seed) for seed in range(3))
+    mask = np.zeros((2, 1, 1, 9), np.float32)
+    mask[0, ..., 5:] = mask[1] = np.finfo(np.float32).min
+    assert_close(ours("attention %0 %1 %2 %3", q, k, v, mask), attend(q, k, v, mask, 0.25, False))
