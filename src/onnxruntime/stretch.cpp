@@ -13,6 +13,11 @@ using Clock = std::chrono::steady_clock;
 
 std::string microseconds(Clock::duration time) { return std::to_string(std::chrono::duration_cast<std::chrono::microseconds>(time).count()) + " us"; }
 
+// Adds the field "ms" to a JSON object. An integer with an exponent reads the same in every locale.
+std::string with_time(std::string object, std::chrono::nanoseconds time) {
+  return object.insert(object.size() - 1, ", \"ms\": " + std::to_string(time.count()) + "e-6");
+}
+
 }  // namespace
 
 struct Stretch::Plan {
@@ -22,7 +27,7 @@ struct Stretch::Plan {
   // For each of the graph's inputs, the place in the arena of its float32 copy, if it needs one.
   std::vector<std::optional<Index>> copies;
   Index arena_bytes;
-  std::string trace;
+  std::vector<std::string> layers;  // Their descriptions, in the order of their steps, if the session traces.
   bool reusable, provisional = false;
   std::atomic<int> calls{1};
 };
@@ -108,7 +113,7 @@ std::shared_ptr<Stretch::Plan> Stretch::make_plan(const Call& call, const Select
   for (const Selection& each : planned.selections) {
     plan->provisional |= each.provisional;
     if (log.shows(abi::Level::info)) log.write(abi::Level::info, "chose " + describe(name_, each));
-    if (session_->traces()) plan->trace += describe(name_, each) + "\n";
+    if (session_->traces()) plan->layers.push_back(describe(name_, each));
   }
   return plan;
 }
@@ -128,9 +133,8 @@ void Stretch::execute(const Plan& plan, Call& call) {
     if (count_elements(plan.outputs[number])) tensors.push_back(output);
   }
   const graph::Schedule::Memory memory{arena.get(), tensors.data()};
-  if (session_->log.shows(abi::Level::verbose)) run_timed(plan, memory);
+  if (session_->traces() || session_->log.shows(abi::Level::verbose)) run_timed(plan, memory);
   else plan.schedule.run(memory, 0, plan.schedule.instructions().size());
-  if (session_->traces()) session_->trace(plan.trace);
 }
 
 void Stretch::run_timed(const Plan& plan, const graph::Schedule::Memory& memory) const {
@@ -138,6 +142,14 @@ void Stretch::run_timed(const Plan& plan, const graph::Schedule::Memory& memory)
   std::vector<Clock::time_point> times(steps.size() + 1, Clock::now());
   auto latest = times.begin();
   plan.schedule.run(memory, 0, steps.size(), [&] { *++latest = Clock::now(); });
+  if (session_->traces()) {
+    std::string lines;
+    auto layer = plan.layers.begin();
+    for (std::size_t i = 0; i < steps.size(); ++i)
+      if (steps[i].name == std::string_view("layer")) lines += with_time(*layer++, times[i + 1] - times[i]) + "\n";
+    session_->trace(lines);
+  }
+  if (!session_->log.shows(abi::Level::verbose)) return;
   for (std::size_t i = 0; i < steps.size(); ++i)
     session_->log.write(abi::Level::verbose, "ran line " + std::to_string(plan.lines[steps[i].node]) + " of " + name_ + " in " +
                                                  microseconds(times[i + 1] - times[i]) + ": " + steps[i].name + " " + shape_text(steps[i].result.shape));

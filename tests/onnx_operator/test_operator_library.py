@@ -212,16 +212,16 @@ def test_the_trace_names_each_layers_problem_and_the_kernel_that_python_picks(
     limits = {"max_error": max_error} if max_error else {}
     model = node_model("conv %0 %1 pads=1,0,1,2", [x, weight], **limits)
     session = session_of(model, options_with(trace=tmp_path / "trace"))
+    start = time.perf_counter()
     for _ in range(2):
         [got] = session.run(None, {"x0": x})
+    elapsed_ms = (time.perf_counter() - start) * 1e3
     assert_close(got, theirs("Conv", x, weight, pads=[1, 0, 1, 2]), max_error or 2e-5)
     first, second = traced(tmp_path / "trace")
     problem = kp.Conv2d(x.shape, weight.array.shape, padding=((1, 1), (0, 2)), layout="nhwc")
-    assert first == second and (first["node"], first["line"], first["op"]) == (
-        "stretch",
-        2,
-        "conv2d",
-    )
+    assert 0.01 < first.pop("ms") + second.pop("ms") < elapsed_ms
+    assert first == second
+    assert (first["node"], first["line"], first["op"]) == ("stretch", 2, "conv2d")
     assert kp.Conv2d(**first["problem"]) == problem
     choice = kp.select(problem, **limits)
     ranked = [choice.kernel, *(other.kernel for other in choice.alternatives)]
