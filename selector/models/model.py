@@ -104,6 +104,7 @@ class Ranker:
             self.low,
             self.high,
             self.workspace,
+            list(self.kernels.values()),
         )
         self.predict, self.covers = self.native.scores, self.native.covers
         self.confidence = self.native.confidence

@@ -73,9 +73,10 @@ Ranker ranker_of(PackedValue ranker, std::string_view op) {
   if (features.size() > known.size() || !std::equal(features.begin(), features.end(), known.begin()))
     throw std::invalid_argument("a model's features for " + std::string(op) + " are unknown");
   std::vector<std::string> kernels;
-  ranker["kernels"].each_entry([&](std::string_view name, PackedValue) {
+  std::vector<Index> versions;
+  ranker["kernels"].each_entry([&](std::string_view name, PackedValue version) {
     require(kernels.size() < kMaxOutputs, "a model ranks too many kernels");
-    kernels.emplace_back(name);
+    kernels.emplace_back(name), versions.push_back(version.integer());
   });
   const auto feature = [](PackedValue value) { return float(number_of(value, 0, 1e38)); };
   return {std::move(kernels),
@@ -85,7 +86,8 @@ Ranker ranker_of(PackedValue ranker, std::string_view op) {
           numbers_of<4>(ranker["calibration"], -1e6, 1e6),
           list_of(ranker["low"], feature),
           list_of(ranker["high"], feature),
-          list_of(ranker["workspace"], optional_number_of)};
+          list_of(ranker["workspace"], optional_number_of),
+          std::move(versions)};
 }
 
 // A field is at most a list of lists, as a padding is.

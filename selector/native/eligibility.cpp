@@ -66,6 +66,7 @@ Eligibility::Eligibility(Device described, const std::vector<Listed>& kernels, s
   for (std::size_t column = 0; ranker && column < ranker->kernels.size(); ++column) {
     Candidate& candidate = candidates_[columns_.emplace_back(place_of(ranker->kernels[column]))];
     candidate.column = column, candidate.workspace = ranker->workspace[column];
+    candidate.changed = candidate.kernel && candidate.kernel->version != ranker->versions[column];
   }
   for (Candidate& candidate : candidates_)
     if (candidate.kernel) candidate.counterpart = find(candidate.kernel->counterpart);

@@ -42,7 +42,10 @@ struct Candidate {
   std::optional<double> workspace;  // The most that it was seen to need, for a byte of the operands.
   const Candidate* counterpart = nullptr;
   int column = -1;         // In the model's scores, if the model knows it.
+  bool changed = false;    // Whether the model knows another version of it.
   double least_error = 0;  // Its error bound is at least this on any problem that is not empty.
+
+  bool is_known() const { return column >= 0 && !changed; }
 };
 
 // The candidates of one operation on one device. The kernels and the ranker must outlive it.

@@ -4,9 +4,11 @@ namespace kp {
 
 Ranker::Ranker(std::vector<std::string> names, std::vector<Head> heads, std::array<double, 3> roofline,
                Forest slowdown, std::array<double, 4> calibration, const std::vector<float>& low,
-               const std::vector<float>& high, std::vector<std::optional<double>> ratios)
+               const std::vector<float>& high, std::vector<std::optional<double>> ratios,
+               std::vector<Index> timed_versions)
     : kernels(std::move(names)),
       workspace(std::move(ratios)),
+      versions(std::move(timed_versions)),
       heads_(std::move(heads)),
       roofline_(roofline),
       slowdown_(std::move(slowdown)),
@@ -15,6 +17,7 @@ Ranker::Ranker(std::vector<std::string> names, std::vector<Head> heads, std::arr
       high_(high.data(), high.size()) {
   require(!kernels.empty() && kernels.size() <= kMaxOutputs, "a model ranks 1 to 256 kernels for an op");
   require(workspace.size() == kernels.size(), "workspace must have an entry for each kernel");
+  require(versions.size() == kernels.size(), "each kernel must have a version");
   require(roofline[0] > 0, "its roofline gives a call no time");
   require(heads_.size() <= kernels.size(), "a head has no kernels");
   const auto fits = [&](const Forest& forest, std::size_t outputs) {

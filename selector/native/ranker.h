@@ -32,10 +32,12 @@ class Ranker {
 
   Ranker(std::vector<std::string> kernels, std::vector<Head> heads, std::array<double, 3> roofline,
          Forest slowdown, std::array<double, 4> calibration, const std::vector<float>& low,
-         const std::vector<float>& high, std::vector<std::optional<double>> workspace);
+         const std::vector<float>& high, std::vector<std::optional<double>> workspace,
+         std::vector<Index> versions);
 
   const std::vector<std::string> kernels;
   const std::vector<std::optional<double>> workspace;
+  const std::vector<Index> versions;  // Of the kernels, when they were timed.
 
   // The score of each kernel. One whose column is not `wanted` may be left at zero.
   std::vector<double> scores(const Row&, const std::function<bool(std::size_t)>& wanted = nullptr) const;

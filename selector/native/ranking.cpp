@@ -109,9 +109,9 @@ void Ranking::score_candidates(const std::vector<double>& scores) {
   }
 }
 
-// A kernel of ours that is newer than the model takes the lead that the estimates give it over the
-// model's favourite, if that lead is too wide to be their error. A model that knows less than half
-// of the algorithms was made to choose among just those.
+// A kernel of ours that is newer than the model, or has changed since, takes the lead that the
+// estimates give it over the model's favourite, if that lead is too wide to be their error. A model
+// that knows less than half of the algorithms was made to choose among just those.
 void Ranking::score_newcomers() {
   constexpr double kSureLead = 1.3;
   const Device& device = eligibility_.device;
@@ -119,7 +119,8 @@ void Ranking::score_newcomers() {
   std::optional<Scored> favourite;
   double to_beat = 0;
   for (const Candidate& candidate : eligibility_.candidates()) {
-    if (candidate.column >= 0 || !candidate.kernel || (candidate.counterpart && candidate.counterpart->column >= 0)) continue;
+    const Candidate* learnt = candidate.column < 0 && candidate.counterpart ? candidate.counterpart : &candidate;
+    if (!candidate.kernel || learnt->is_known()) continue;
     if (candidate.kernel->family == "vendor" || candidate.kernel->family == "custom" || !allows(candidate)) continue;
     if (!favourite) {
       const auto& all = eligibility_.candidates();
@@ -133,9 +134,12 @@ void Ranking::score_newcomers() {
     // The favourite's estimate may be a poor one, so the lead must hold over every known kernel.
     const double own = candidate.kernel->estimate_ms(problem_, device);
     for (auto each = scored_.begin(); each != scored_.end() && to_beat > kSureLead * own; ++each)
-      if (each->candidate->column >= 0 && allows(*each->candidate))
+      if (each->candidate->is_known() && allows(*each->candidate))
         to_beat = std::min(to_beat, each->candidate->kernel->estimate_ms(problem_, device));
-    if (to_beat > kSureLead * own) scored_.push_back({&candidate, favourite->score * to_beat / own, favourite->learnt, favourite->learnt_score});
+    if (to_beat <= kSureLead * own) continue;
+    const auto is_own = [&](const Scored& each) { return each.candidate == &candidate; };
+    scored_.erase(std::remove_if(scored_.begin(), scored_.end(), is_own), scored_.end());
+    scored_.push_back({&candidate, favourite->score * to_beat / own, favourite->learnt, favourite->learnt_score});
   }
 }
 

@@ -208,7 +208,8 @@ void bind_selector(nb::module_& module) {
 
   nb::class_<Ranker>(module, "Ranker")
       .def(nb::init<std::vector<std::string>, std::vector<Ranker::Head>, std::array<double, 3>, Forest,
-                    std::array<double, 4>, std::vector<float>, std::vector<float>, std::vector<std::optional<double>>>())
+                    std::array<double, 4>, std::vector<float>, std::vector<float>, std::vector<std::optional<double>>,
+                    std::vector<Index>>())
       .def("scores", [](const Ranker& ranker, const nb::bytes& row) { return ranker.scores(row_of(row)); })
       .def("best_ms", [](const Ranker& ranker, const nb::bytes& row, double flops, double bytes) {
         return ranker.best_ms(row_of(row), flops, bytes);

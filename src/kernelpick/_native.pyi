@@ -161,6 +161,7 @@ class Ranker:
         low: Sequence[float],
         high: Sequence[float],
         workspace: Sequence[float | None],
+        versions: Sequence[int],
         /,
     ) -> None: ...
     def scores(self, row: bytes, /) -> list[float]: ...

@@ -98,6 +98,19 @@ def test_a_kernel_that_the_model_never_saw_needs_a_wide_lead(here, model_scoring
     assert selector.select(pointwise).kernel == "cpu.implicit_gemm.b96.pixels"
 
 
+def test_a_kernel_that_has_changed_gets_a_newcomers_chance(here, model_scoring):
+    scores = dict.fromkeys(registry.kernels("cpu", "conv2d"), 0.1)
+    model = model_scoring(here, scores | {"cpu.implicit_gemm.b96.pixels": 0.9})
+    signal = kp.Conv2d((1, 128, 1, 4096), (128, 128, 1, 11), padding="same", layout="nhwc")
+    assert Selector.from_model(model).select(signal).kernel == "cpu.implicit_gemm.b96.pixels"
+    ranker = model.rankers["conv2d"]
+    older = {name: version - (".segments." in name) for name, version in ranker.kernels.items()}
+    rankers = {"conv2d": dataclasses.replace(ranker, kernels=older)}
+    choice = Selector.from_model(dataclasses.replace(model, rankers=rankers)).select(signal)
+    assert ".segments." in choice.kernel and choice.out_of_distribution
+    assert choice.kernel not in [other.kernel for other in choice.alternatives]
+
+
 def test_when_nothing_may_run_the_error_says_why(layer):
     with pytest.raises(kp.NoKernelError, match=r"are ruled out .*exceeds max_error=0"):
         kp.select(layer, max_error=0)
