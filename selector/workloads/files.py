@@ -13,6 +13,7 @@ from .listings import read_csv, read_json
 from .miopen import read_driver_line
 from .onednn import BenchdnnReader, read_verbose
 from .onnx_graph import read_onnx
+from .onnx_samples import Feed
 from .onnx_sizes import Sizes
 from .tunableop import read_tunable_row
 from .workload import Workload
@@ -23,17 +24,20 @@ _JSON = re.compile(r"\s*(\[\s*\]\s*$|\[?\s*\{.*\"op\"\s*:)", re.DOTALL)
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
-def read_workload(path: str | os.PathLike[str], *, sizes: Sizes | None = None) -> Workload:
+def read_workload(
+    path: str | os.PathLike[str], *, sizes: Sizes | None = None, inputs: Feed | None = None
+) -> Workload:
     """The convolutions and products in a model, a log or a list of problems.
 
     `.onnx` and `.pt2` files are known by their names, and text by its content. `sizes` gives the
     symbolic sizes of an ONNX model's inputs, such as `{"batch": 8}`. With several values, as in
-    `{"batch": [1, 8]}`, the model is read once at every combination.
+    `{"batch": [1, 8]}`, the model is read once at every combination. Where sizes depend
+    on data, give `inputs` instead: an array for each input by name, on which the model is run.
     """
     path = Path(path)
     suffix = path.suffix.lower()
     if suffix == ".onnx":
-        return read_onnx(path, sizes or {})
+        return read_onnx(path, sizes or {}, inputs)
     if suffix == ".pt2":
         return read_exported(path)
     if suffix in (".pt", ".pth", ".safetensors"):

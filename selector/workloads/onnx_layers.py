@@ -16,7 +16,7 @@ from .onnx_extensions import (
     product_operands,
     rule_for,
 )
-from .onnx_model import all_nodes, subgraphs
+from .onnx_model import all_nodes, names_read, subgraphs
 from .onnx_shapes import Shapes, schema_of
 from .operations import ATTENTION, RECURRENT, convolution, cropping, product, transposed_convolution
 from .workload import Entry
@@ -52,6 +52,12 @@ def entries(shapes: Shapes, advice: str) -> Iterator[Entry]:
         for graph in subgraphs(node):  # How often these run depends on data.
             for _ in filter(_skip_reason, all_nodes(graph.node)):
                 yield f"layer inside {node.op_type:.40}"
+
+
+def layer_inputs(graph: Any) -> set[str]:
+    """What the layers read, and the branches and bodies that may hold some."""
+    holders = (node for node in graph.node if subgraphs(node) or _skip_reason(node))
+    return {name for node in holders for name in names_read(node)}
 
 
 def _is_known(node: Any) -> bool:

@@ -28,14 +28,26 @@ def load_model(path: Path) -> Any:
             bare = onnx.TensorProto(name=name, data_type=code, dims=dims)
             bare.data_location = onnx.TensorProto.EXTERNAL
             tensor.CopyFrom(bare)
-    versions = _mark_versions(model.graph.node, model.opset_import, {})
-    if model.functions:
-        _prepare_functions(model, versions)
-        model = onnx.inliner.inline_local_functions(model)
+    model = marked(model)
     for node in all_nodes(model.graph.node):
         for graph in subgraphs(node):
             _forget_shapes(graph)
     return model
+
+
+def marked(model: Any, inline: bool = True) -> Any:
+    """The model with its functions inlined, and each node marked for `version_of`."""
+    versions = _mark_versions(model.graph.node, model.opset_import, {})
+    if not (model.functions and inline):
+        return model
+    _prepare_functions(model, versions)
+    return onnx.inliner.inline_local_functions(model)
+
+
+def unmark(model: Any) -> None:
+    for node in all_nodes(model.graph.node):
+        for entry in [each for each in node.metadata_props if each.key == _VERSION]:
+            node.metadata_props.remove(entry)
 
 
 def holds_shape_data(tensor: Any) -> bool:
@@ -89,7 +101,8 @@ def _mark_versions(nodes: Any, imports: Any, outer: dict[str, int]) -> dict[str,
     """A set that is not imported has its newest version, as in ONNX Runtime."""
     versions = outer | {_domain(each.domain): each.version for each in imports}
     for node in all_nodes(nodes):
-        node.domain = _domain(node.domain)
+        if node.domain:
+            node.domain = _domain(node.domain)
         version = versions.get(node.domain, onnx.defs.onnx_opset_version())
         node.metadata_props.add(key=_VERSION, value=str(version))
     return versions

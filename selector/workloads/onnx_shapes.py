@@ -33,12 +33,12 @@ _ARITHMETIC_NAMES = """
     Range Reciprocal ReduceMax ReduceMin ReduceProd ReduceSum Reshape Round ScatterND Slice Split
     Sqrt Squeeze Sub Tile Transpose Unsqueeze Where
 """
-_ARITHMETIC = frozenset(_ARITHMETIC_NAMES.split())
+ARITHMETIC = frozenset(_ARITHMETIC_NAMES.split())
 # These are inferred at their newest version. The older pools count a last window that lies wholly
 # in the padding, which ONNX Runtime drops, and the older comparisons have no inference.
 _CORRECTED = ("AveragePool", "LpPool", "MaxPool", "GreaterOrEqual", "LessOrEqual")
 _UNKNOWN = -1  # A size that depends on data, in the result of a Shape node.
-_MISFITS = shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, LookupError
+MISFITS = shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, LookupError
 
 
 def schema_of(node: Any) -> Any:
@@ -51,9 +51,13 @@ def schema_of(node: Any) -> Any:
 
 
 class Shapes:
-    """A graph's values when its inputs' symbolic sizes are `sizes`."""
+    """A graph's values when its inputs' symbolic sizes are `sizes`.
 
-    def __init__(self, graph: Any, sizes: Mapping[str, int]) -> None:
+    `seen` holds the arrays that some of the values had in a run, which settle their shapes.
+    """
+
+    def __init__(self, graph: Any, sizes: Mapping[str, int], seen: Mapping[str, Any]) -> None:
+        self._seen = seen
         self.nodes: list[Any] = []
         """In running order. An `If` that the shapes decide is replaced by its branch."""
         self.tensors: dict[str, Tensor] = {}
@@ -69,6 +73,7 @@ class Shapes:
         for value in graph.input:
             self._declared.pop(value.name, None)
             self._set_type(value.name, _sized(value.type, sizes))
+            self._adopt_seen(value.name)
         self._walk(graph)
 
     def _walk(self, graph: Any) -> None:
@@ -99,15 +104,24 @@ class Shapes:
         for name in outputs:  # The branches of two nodes may use one name.
             self._forget(name)
         # A node that does not fit its inputs has no outputs, and what follows it is skipped.
-        with contextlib.suppress(UnknownSizeError, *_MISFITS):
+        with contextlib.suppress(UnknownSizeError, *MISFITS):
             self._infer(node)
             self._adopt_declared(inputs, outputs)
             self._evaluate(node)
+        for name in outputs:
+            self._adopt_seen(name)
         varies = subgraphs(node) or node.op_type.startswith("Random")
         if self.constants.issuperset(inputs) and not varies:
             self.constants.update(outputs)
         cause = next((self.lost_at[name] for name in inputs if name in self.lost_at), node.op_type)
         self.lost_at |= {name: cause for name in outputs if name not in self.tensors}
+
+    def _adopt_seen(self, name: str) -> None:
+        if (array := self._seen.get(name)) is not None and array.dtype.kind in "biuf":
+            code = helper.np_dtype_to_tensor_dtype(array.dtype)
+            self._set_type(name, helper.make_tensor_type_proto(code, array.shape))
+            if array.size <= LARGEST_SHAPE_DATA:
+                self._values[name] = numpy_helper.from_array(array, name)
 
     def _is_in_scope(self, name: str) -> bool:
         return name in self._types or name in self.lost_at
@@ -171,7 +185,7 @@ class Shapes:
             return
         if node.op_type in ("Shape", "Size"):
             self._measure(node)
-        elif node.op_type in _ARITHMETIC and self._is_small(node):
+        elif node.op_type in ARITHMETIC and self._is_small(node):
             source = node.input[0] if node.op_type in ("Gather", "Slice") else ""
             partial = (
                 {source: self._partial_shapes[source]} if source in self._partial_shapes else {}
@@ -179,7 +193,7 @@ class Shapes:
             missing = {name for name in node.input if name} - partial.keys()
             if missing <= self._values.keys():
                 operands = {name: numpy_helper.to_array(self._values[name]) for name in missing}
-                for name, result in _run(node, operands | partial).items():
+                for name, result in evaluate(node, operands | partial).items():
                     if not partial or _UNKNOWN not in result:
                         self._values[name] = numpy_helper.from_array(result, name)
 
@@ -201,7 +215,8 @@ class Shapes:
             self._partial_shapes[name] = np.array(sizes, np.int64)
 
 
-def _run(node: Any, operands: dict[str, Any]) -> dict[str, Any]:
+def evaluate(node: Any, operands: dict[str, Any]) -> dict[str, Any]:
+    """The node's results by name, or none if the onnx package cannot compute them."""
     # Given a bare node, the evaluator would take the newest version of its operator.
     ends = [[*map(helper.make_empty_tensor_value_info, n)] for n in (operands, node.output)]
     graph = helper.make_graph([node], "node", *ends)

@@ -26,26 +26,49 @@ Layout = Annotated[
     str | None,
     typer.Option(help="Read every convolution as nchw or nhwc. kernelpick.torch computes in nhwc."),
 ]
+Inputs = Annotated[
+    list[Path] | None,
+    typer.Option(
+        metavar="FILE.npz",
+        help="Sample inputs of an ONNX model, from numpy.savez. Repeat it for several runs.",
+    ),
+]
 
 
-def read_workloads(
-    paths: Sequence[Path], sizes: Sequence[str] | None = None, layout: str | None = None
-) -> "Workload":
-    """The files' calls together. Says on standard error what each file had to skip."""
-    from ..selector.workloads.files import read_workload
-    from ..selector.workloads.workload import Workload
+def is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
 
+
+def read_sizes(sizes: Sequence[str] | None) -> dict[str, list[int]]:
     values: dict[str, list[int]] = {}
     for size in sizes or ():
         name, _, value = size.rpartition("=")
         if not name or not value.strip().isdecimal():
             raise typer.BadParameter(f"{size} is not NAME=N, such as batch=8", param_hint="--size")
         values.setdefault(name.strip(), []).append(int(value))
-    if values and not any(path.suffix.lower() == ".onnx" for path in paths):
+    return values
+
+
+def read_workloads(
+    paths: Sequence[Path],
+    sizes: Sequence[str] | None = None,
+    layout: str | None = None,
+    inputs: Sequence[Path] | None = None,
+) -> "Workload":
+    """The files' calls together. Says on standard error what each file had to skip."""
+    from ..selector.workloads.files import read_workload
+    from ..selector.workloads.onnx_samples import read_inputs
+    from ..selector.workloads.workload import Workload
+
+    values = read_sizes(sizes)
+    if values and not any(map(is_onnx, paths)):
         raise typer.BadParameter("only ONNX models have symbolic sizes", param_hint="--size")
-    whole = Workload()
-    for path in paths:
-        part = read_workload(path, sizes=values)
+    if inputs and not any(map(is_onnx, paths)):
+        raise typer.BadParameter("only ONNX models take sample inputs", param_hint="--inputs")
+    feeds, whole = [read_inputs(path) for path in inputs or ()], Workload()
+    runs = [(path, feed) for path in paths for feed in (feeds if is_onnx(path) else []) or [None]]
+    for path, feed in runs:
+        part = read_workload(path, sizes=values, inputs=feed)
         if not part.skipped:
             require_problems(part, str(path))
         whole.counts.update(part.counts)
@@ -67,11 +90,12 @@ def workload(
     output: Annotated[Path | None, typer.Option(help="Save as a .json or .csv file.")] = None,
     size: Sizes = None,
     layout: Layout = None,
+    inputs: Inputs = None,
 ) -> None:
     """List the problems in a model or a log, with their numbers of calls."""
     from ..selector.workloads.summary import summary
 
-    found = read_workloads(files, size, layout)
+    found = read_workloads(files, size, layout, inputs)
     require_problems(found)
     if output:
         found.save(output)
