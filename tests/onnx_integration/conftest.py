@@ -1,0 +1,3 @@
+import pytest
+
+pytest.importorskip("onnxruntime").disable_telemetry_events()
