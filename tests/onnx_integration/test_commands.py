@@ -1,0 +1,117 @@
+"""`kernelpick optimize`, and sample inputs in `workload` and `tune`."""
+
+import contextlib
+import io
+import json
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+from onnx_models import IMAGE, assert_alike, convolutions, normal, parsed, session_of
+
+import kernelpick as kp
+from kernelpick import cli
+from kernelpick.kernels.errors import KernelpickError
+
+
+def command(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        cli.command()(list(arguments), standalone_mode=False)
+    return printed.getvalue()
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(convolutions(), "in.onnx")
+    onnx.save(convolutions(), "apart.onnx", save_as_external_data=True, location="weights")
+    return tmp_path
+
+
+@pytest.fixture
+def selecting():
+    """A model whose product has a row for each positive score, and inputs with 100 of those."""
+    text = """g (float[n,64] x, float[n] score) => (float[?,96] y) {
+        good = Greater(score, zero) rows = Compress<axis=0>(x, good) y = MatMul(rows, w) }"""
+    onnx.save(parsed(text, w=(64, 96), zero=np.float32(0)), "selecting.onnx")
+    feed = {"x": normal(150, 64), "score": np.arange(150, dtype=np.float32) - 49}
+    np.savez("sample.npz", **feed)
+    return feed
+
+
+def test_optimize_says_what_it_took_and_left():
+    body = "c = Conv(x, w) f = Floor(c) wide = Cast<to=10>(f) d = Conv(wide, h) y = Cast<to=1>(d)"
+    onnx.save(convolutions(body, h=np.ones((16, 16, 3, 3), np.float16)), "in.onnx")
+    printed = command("optimize", "in.onnx", "-o", "out.onnx", "--max-error", "2e-3")
+    assert "Took 50.5% of the work: 1 of 2 layers, in 1 stretch." in printed
+    assert "49.5%  Conv in float16 (1)" in printed
+    assert "Floor has no kernel (1)" in printed
+
+
+def test_external_data_goes_beside_the_output(folder):
+    (folder / "out").mkdir()
+    command("optimize", "apart.onnx", "-o", "out/model.onnx")
+    shutil.move("out", "moved")
+    (folder / "weights").unlink()
+    assert {path.name for path in (folder / "moved").iterdir()} == {"model.onnx", "model.onnx.data"}
+    assert_alike(session_of("moved/model.onnx"), session_of("in.onnx"), IMAGE)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("in.onnx -o ./in.onnx", "part of the model that is being read"),
+        ("apart.onnx -o weights", "part of the model that is being read"),
+        ("absent.onnx -o out.onnx", "cannot read absent.onnx: No such file"),
+        ("weights -o out.onnx", "cannot read weights as an ONNX model"),
+        ("in.onnx -o nowhere/out.onnx", "cannot write nowhere/out.onnx"),
+        ("in.onnx -o out.onnx --max-error -1", "max_error"),
+    ],
+)
+def test_a_refusal_changes_no_file(arguments, message, folder):
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    with pytest.raises(KernelpickError, match=message):
+        command("optimize", *arguments.split())
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [("location", "../weights", "outside the model's folder"), ("offset", "8", "ends before")],
+)
+def test_external_data_out_of_bounds(key, value, message, folder):
+    model = onnx.load("apart.onnx", load_external_data=False)
+    next(each for each in model.graph.initializer[0].external_data if each.key == key).value = value
+    (folder / "apart.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(KernelpickError, match=message):
+        command("optimize", "apart.onnx", "-o", "out.onnx")
+    assert not list(folder.glob("out*"))
+
+
+def test_sample_inputs_settle_sizes_that_depend_on_data(selecting):
+    assert not kp.read_workload("selecting.onnx").counts
+    assert list(kp.read_workload("selecting.onnx", inputs=selecting).counts) == [
+        kp.Matmul(100, 96, 64, constant_b=True)
+    ]
+    [row] = json.loads(
+        command("workload", "selecting.onnx", "--json", *["--inputs", "sample.npz"] * 2)
+    )
+    assert (row["problem"]["m"], row["count"]) == (100, 2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("in.onnx --inputs sample.npz", "cannot run in.onnx on those inputs.*score"),
+        ("selecting.onnx --inputs in.onnx", "numpy.savez"),
+        ("selecting.onnx --inputs pickled.npz", "numpy.savez"),
+        ("selecting.onnx --inputs absent.npz", "No such file"),
+        ("selecting.onnx --inputs sample.npz --size n=1", "both sizes and sample inputs"),
+    ],
+)
+def test_bad_sample_inputs(arguments, message, selecting):
+    np.savez("pickled.npz", x=np.array([{}]))
+    np.savez("sample.npz", **selecting | (IMAGE if arguments.startswith("in") else {}))
+    with pytest.raises(KernelpickError, match=message):
+        command("workload", *arguments.split())
