@@ -15,8 +15,9 @@ import onnx
 import peers
 import pnnx
 import torch
-from onnxruntime import quantization
 from torch import Tensor, nn
+
+from onnxruntime import quantization
 
 Call = Callable[[], Any]
 
