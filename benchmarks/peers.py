@@ -13,10 +13,10 @@ from typing import Any
 import ncnn
 import numpy as np
 import onnx
+import onnxruntime
 import torch
 from onnx import helper, numpy_helper
 
-import onnxruntime
 from kernelpick.kernels import dtypes
 from kernelpick.kernels.operations import Conv2d
 

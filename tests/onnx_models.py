@@ -3,10 +3,10 @@
 import numpy as np
 import onnx
 import onnx.parser
+import onnxruntime
 from onnx import numpy_helper
 
 import kernelpick.onnx
-import onnxruntime
 from kernelpick.onnx._files import ModelFile
 from kernelpick.onnx._rewriting import rewrite
 

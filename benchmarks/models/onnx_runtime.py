@@ -20,10 +20,10 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import numpy as np
+import onnxruntime
 from turns import Turns, burst
 
 import kernelpick.onnx
-import onnxruntime
 
 onnxruntime.disable_telemetry_events()
 

@@ -15,9 +15,8 @@ import onnx
 import peers
 import pnnx
 import torch
-from torch import Tensor, nn
-
 from onnxruntime import quantization
+from torch import Tensor, nn
 
 Call = Callable[[], Any]
 

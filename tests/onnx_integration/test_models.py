@@ -4,7 +4,6 @@ import numpy as np
 import onnx
 import pytest
 from onnx_models import FILTERS, IMAGE, checked, convolutions, normal, parsed, programs, rewritten
-
 from onnxruntime import quantization
 
 

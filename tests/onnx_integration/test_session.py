@@ -6,11 +6,11 @@ import tempfile
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx_models import IMAGE, assert_alike, convolutions, normal
 
 import kernelpick as kp
-import onnxruntime
 from kernelpick.kernels.errors import KernelpickWarning, ProblemError
 from kernelpick.onnx import InferenceSession, _files, library_path
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-import onnxruntime
 from kernelpick import _native
 
 LIBRARY = Path(_native.__file__).with_name("libkernelpick_onnxruntime.so")

@@ -5,11 +5,10 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 from onnx_operator.hand_built import LIBRARY, Fixed, assert_close, node_model, normal, theirs
 from postgres import unavailable
-
-import onnxruntime
 
 ROOT = Path(__file__).parents[2]
 
