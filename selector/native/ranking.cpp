@@ -73,7 +73,7 @@ void Ranking::score_for_threads() {
   for (Scored each : scored_) {
     const Kernel* kernel = each.learnt->kernel;
     // A vendor's kernel is slow to ask, so one that is far behind just stays there.
-    const bool far_behind = kernel && kernel->family == "vendor" && 2 * each.score < top;
+    const bool far_behind = request_.vendor && kernel && kernel->family == "vendor" && 2 * each.score < top;
     if (!far_behind && !allows(*each.candidate)) continue;
     const double there = far_behind || !kernel || kernel->declines(problem_, home) ? 0 : kernel->estimate_ms(problem_, home);
     double gain = usual_gain;
