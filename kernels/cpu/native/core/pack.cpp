@@ -50,11 +50,58 @@ void pack_transposed(T* to, Index pitch, const Operand<T> from, Index rows, Inde
   }
 }
 
+// N vectors hold a matrix with N rows, or its transpose. Each vector of the other form is built in
+// N - 1 steps. A step takes the lanes that come from vector `Source`, and keeps the rest.
+template <int L, int N, bool Weaves, int Result, int Source>
+struct Regroup {
+  static constexpr int lane(int i) {
+    const int at = Result * L + i, from = Weaves ? at % N * L + at / N : i * N + Result;
+    return from / L == Source ? L + from % L : Source == 1 ? from % L : i;
+  }
+};
+
+template <class T, int N, bool Weaves, int Result, int Source = N - 1>
+KP_INLINE Vec<T> regrouped(const Vec<T> (&all)[N]) {
+  if constexpr (Source == 0) return all[0];
+  else return shuffle<Regroup<kLanes<T>, N, Weaves, Result, Source>>(regrouped<T, N, Weaves, Result, Source - 1>(all), all[Source]);
+}
+
+// Weaves a few planes, such as an image's colours, into pixels without gaps, or takes those apart.
+// Returns how many of the pixels it has done: as many as fill whole vectors.
+template <class T, bool Weaves, int... Results>
+Index regroup(T* to, const T* from, Index plane, Index pixels, std::integer_sequence<int, Results...>) {
+  constexpr int L = kLanes<T>, N = sizeof...(Results);
+  Index i = 0;
+  for (; i + L <= pixels; i += L) {
+    const Vec<T> all[] = {load(from + (Weaves ? Results * plane + i : i * N + Results * L))...};
+    (store(to + (Weaves ? i * N + Results * L : Results * plane + i), regrouped<T, N, Weaves, Results>(all)), ...);
+  }
+  return i;
+}
+
+template <class T, bool Weaves>
+Index regroup(T* to, const T* from, Index planes, Index plane, Index pixels) {
+  switch (planes) {
+    case 2: return regroup<T, Weaves>(to, from, plane, pixels, std::make_integer_sequence<int, 2>{});
+    case 3: return regroup<T, Weaves>(to, from, plane, pixels, std::make_integer_sequence<int, 3>{});
+    case 4: return regroup<T, Weaves>(to, from, plane, pixels, std::make_integer_sequence<int, 4>{});
+    default: return 0;
+  }
+}
+
 }  // namespace
 
 template <class T>
 void pack(T* to, Index pitch, const Operand<T>& from, Index rows, Index columns, bool pad) {
-  if (from.transposed) return pack_transposed(to, pitch, from, rows, columns, pad);
+  if (from.transposed) {
+    Operand<T> rest = from;
+    if (!pad && !from.others) {
+      const Index woven = pitch == columns ? regroup<T, true>(to, from.data, columns, from.step, rows) : 0;
+      const Index parted = !woven && from.step == rows ? regroup<T, false>(to, from.data, rows, pitch, columns) : 0;
+      to += woven * pitch + parted, rest.data += woven + parted * from.step, rows -= woven, columns -= parted;
+    }
+    return pack_transposed(to, pitch, rest, rows, columns, pad);
+  }
   with_constant<4>(from.others + 1, [&](auto terms) {
     pack_straight<decltype(terms)::value - 1>(to, pitch, from, rows, columns, pad);
   });
