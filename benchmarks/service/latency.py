@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from harness import Connection, eventually, new_shapes, print_header, print_row, tuned_service
 
-from kernelpick.service.learning.contention import free_cpus
+from kernelpick.selector.profiling.contention import free_cpus
 
 _PAUSE_S = 0.001
 _CLIENTS = 3

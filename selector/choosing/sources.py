@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ...kernels.devices import Device
 from ...kernels.errors import DataError, KernelpickWarning
+from ..store.outdated import answering
 from ..store.records import Rule, Timings
 from ..text.terminal import printable
 
@@ -44,7 +45,7 @@ class DatabaseSource:
         self._store, self.devices, self.rules = store, store.devices, store.rules
 
     def answering(self, device: str) -> Timings:
-        return self._store.timings(device).current()
+        return answering(self._store.timings(device))
 
     def lenders(self, device: str) -> list[Lender]:
         stored = self.devices().values()

@@ -17,7 +17,7 @@ from .sources import DatabaseSource, Lender, Source, warn
 
 # Models are imported where one is read: they need msgspec, which the GPU check does without.
 if TYPE_CHECKING:
-    from ..models.model import Model
+    from ..models.model import Model, Ranker
     from ..store.database import Store
 
 
@@ -34,6 +34,15 @@ class DeviceState:
 
     def model_of(self, op: str) -> "Model | None":
         return next((m for m in (self.model, *self.further_models) if m and op in m.rankers), None)
+
+    def ranker_of(self, op: str) -> "Ranker | None":
+        model = self.model_of(op)
+        return model.rankers[op] if model else None
+
+    def led_by(self, model: "Model") -> "DeviceState":
+        """With `model` ahead of the others, which still answer for the operations that it lacks."""
+        others = [each for each in (self.model, *self.further_models) if each]
+        return DeviceState(self.device, self.timings, self.rules, model, others)
 
     @property
     def borrows(self) -> bool:
@@ -76,9 +85,18 @@ def read_state(source: Source | None, device: Device) -> DeviceState:
 
 def model_for(store: "Store | None", device: Device, stored_own: bool = True) -> "Model | None":
     """The device's own model, or else that of the device most like it."""
+    return next(_candidates(_lenders(store, device, stored_own), device), None)
+
+
+def models_for(store: "Store | None", device: Device, stored_own: bool = True) -> DeviceState:
+    """What answers for a device where no timing or rule does."""
+    models = _needed(_candidates(_lenders(store, device, stored_own), device), device)
+    return DeviceState(device, model=next(iter(models), None), further_models=models[1:])
+
+
+def _lenders(store: "Store | None", device: Device, stored_own: bool) -> list[Lender]:
     stored = DatabaseSource(store).lenders(device.name) if store else []
-    allowed = [lender for lender in stored if stored_own or lender.device.name != device.name]
-    return next(_candidates(allowed, device), None)
+    return [lender for lender in stored if stored_own or lender.device.name != device.name]
 
 
 def stored_models_for(source: Source, device: Device) -> list["Model"]:

@@ -204,11 +204,27 @@ class _Pick(msgspec.Struct):
     score: _Share
 
 
+class _Verdict(msgspec.Struct):
+    """A refined model has this. training/verdict.py says what the figures are."""
+
+    against: str
+    problems: _Figure
+    before: _Share = 0
+    after: _Share = 0
+    margin: _Figure = 0
+    time_before: _Figure | None = None
+    time_after: _Figure | None = None
+    curve: list[tuple[Annotated[int, Meta(ge=1, lt=10**9)], _Share]] = []
+    still_rising: bool = False
+
+
 class _Card(msgspec.Struct):
     ops: dict[str, dict[str, Any]]
     worst_picks: list[_Pick]
     started_from: list[str]
     wide: dict[str, Any] | None = None
+    verdict: _Verdict | None = None
+    kernels: dict[str, int] = {}
 
 
 class _Budget(msgspec.Struct):

@@ -6,6 +6,7 @@ store, so a timing that is lost with its actor is taken again, and none can arri
 
 import contextlib
 import logging
+import math
 import os
 import threading
 import time
@@ -22,7 +23,7 @@ from ...kernels.problems import Problem
 from ..store.database import Store
 from ..store.records import Timing
 from ..workloads.sampler import ProfilingTask
-from .profiler import Progress, Shortlist, profile
+from .profiler import Guide, Progress, profile
 from .worker import KernelFailure, Worker
 
 _START_S = 300.0  # A node that is too busy to start its actor within this time is left out.
@@ -38,11 +39,11 @@ def profile_on_cluster(
     tasks_for: Callable[[Device], Iterable[ProfilingTask]],
     budget_s: float,
     report: Callable[[Progress], None] = lambda progress: None,
-    shortlist_for: Callable[[Device], Shortlist] = lambda device: lambda problem, kernels: kernels,
+    guide_for: Callable[[Device], Guide] = lambda device: Guide(),
 ) -> dict[Device, Progress]:
     """Profiles each kind of device in the cluster. Devices of one kind share its tasks."""
     with _connected(address) as ray:
-        run = _ClusterRun(store, tasks_for, shortlist_for, budget_s)
+        run = _ClusterRun(store, tasks_for, guide_for, budget_s)
         workers = [
             _RemoteWorker(ray, node, backend_name, run)
             for node in ray.nodes()
@@ -123,10 +124,10 @@ class _ClusterRun:
         self,
         store: Store,
         tasks_for: Callable[[Device], Iterable[ProfilingTask]],
-        shortlist_for: Callable[[Device], Shortlist],
+        guide_for: Callable[[Device], Guide],
         budget_s: float,
     ) -> None:
-        self._store, self._tasks_for, self._shortlist_for = store, tasks_for, shortlist_for
+        self._store, self._tasks_for, self._guide_for = store, tasks_for, guide_for
         self._start = time.monotonic()
         self.deadline = self._start + budget_s
         self.stopped = threading.Event()
@@ -170,6 +171,8 @@ class _ClusterRun:
             failures=[failure for part in parts for failure in part.failures],
             passed_over=[p for part in parts + queues for p in part.passed_over],
             out_of_time=any(part.out_of_time for part in parts),
+            discarded=sum(part.discarded for part in parts),
+            disturbed={problem for part in parts for problem in set(part.disturbed)},
         )
 
     def _work(self, worker: "_RemoteWorker") -> None:
@@ -193,7 +196,7 @@ class _ClusterRun:
 
         try:
             left = self.deadline - time.monotonic()
-            how: dict[str, Any] = {"worker": worker, "shortlist": self._shortlist_for(device)}
+            how: dict[str, Any] = {"worker": worker, "guide": self._guide_for(device)}
             note(profile(self._store, device, tasks(), left, note, kernels, **how))
         except DeviceError as error:
             if in_hand:
@@ -248,7 +251,12 @@ class _RemoteWorker(Worker):
         return device, [kernel for kernel in ours if versions.get(kernel.name) == kernel.version]
 
     def measure(
-        self, problem: Problem, kernels: Sequence[Kernel[Any]], patience_s: float, deadline: float
+        self,
+        problem: Problem,
+        kernels: Sequence[Kernel[Any]],
+        patience_s: float,
+        deadline: float,
+        allowance_ms: float = math.inf,
     ) -> list[Timing]:
         """A problem that fails raises KernelFailure, and is passed over. Only a node on which no
         actor can be started raises DeviceError, and is left out from then on."""
@@ -259,7 +267,9 @@ class _RemoteWorker(Worker):
             try:
                 with self._turn:
                     left = deadline - time.monotonic()
-                    call = self._actor.measure.remote(problem, names, patience_s, left)
+                    call = self._actor.measure.remote(
+                        problem, names, patience_s, left, allowance_ms
+                    )
                     answer = self._result(call, deadline + patience_s)
             except self._ray.exceptions.RayTaskError as error:  # The actor itself is alive.
                 raise KernelFailure(None, f"{type(error.cause).__name__}: {error.cause}") from error
@@ -307,12 +317,19 @@ class MeasuringActor:
         )
 
     def measure(
-        self, problem: Problem, names: list[str], patience_s: float, left_s: float
+        self,
+        problem: Problem,
+        names: list[str],
+        patience_s: float,
+        left_s: float,
+        allowance_ms: float,
     ) -> list[Timing] | tuple[int | None, str] | None:
         """The timings, a KernelFailure's arguments, or None if the time ran out."""
         kernels = [registry.kernel(name) for name in names]
         try:
-            return self._worker.measure(problem, kernels, patience_s, time.monotonic() + left_s)
+            return self._worker.measure(
+                problem, kernels, patience_s, time.monotonic() + left_s, allowance_ms
+            )
         except KernelFailure as failure:
             return failure.index, str(failure)
         except TimeoutError:

@@ -28,6 +28,8 @@ _FAVOURITES = 4  # By their estimates. Kernels in a narrower arithmetic have as 
 _SAMPLE_MS = 0.2  # Shorter calls are timed several at once.
 _MOST_CALLS = 32
 _SELF_WARMING_MS = 4.0  # A call this long hides what the kernel before it left in the caches.
+_BRISK_WARMING_MS = 1.0  # In a brisk race, the checked call is the only warm-up of a longer one.
+_BRISK_FAVOURITES = 2
 HOPELESS = 6.0  # Times the best estimate of a kernel's rivals.
 
 
@@ -57,12 +59,15 @@ class _Entrant:
     """None once the kernel is out for good, which frees its plan."""
     repeats: dict[int, float] = field(default_factory=dict)
 
-    def sample(self, turn: int) -> None:
+    def sample(self, turn: int, brisk: bool = False) -> None:
         assert self.stopwatch
         fastest = min(self.repeats.values(), default=None)
         if fastest is None:
             # One stall must not put a kernel out of the race, so the warm-up may count instead.
-            fastest = self.repeats[turn] = min(self.stopwatch(1), self.stopwatch(1))
+            fastest = self.stopwatch(1)
+            if not brisk or fastest < _BRISK_WARMING_MS:
+                fastest = min(fastest, self.stopwatch(1))
+            self.repeats[turn] = fastest
             if fastest >= _SAMPLE_MS:
                 return
         elif fastest < _SELF_WARMING_MS:
@@ -87,13 +92,16 @@ def measure(
     kernels: Sequence[Kernel[Any]],
     announce: Callable[[int], None] = lambda index: None,
     skip_outrun: bool = False,
+    allowance_ms: float = math.inf,
 ) -> list[Timing]:
     """A timing for each kernel, of the plan's call as a user makes it. The likeliest come first.
 
     `announce` gets a kernel's index before that kernel runs. Raises DeviceError if one leaves the
     device unusable. With `skip_outrun`, a kernel gets no timing if its counterpart's shows that it
-    would lose.
+    would lose. With an allowance the race is brisk: once that is spent, it ends as soon as it may.
     """
+    began, brisk = time.perf_counter(), math.isfinite(allowance_ms)
+    favoured = _BRISK_FAVOURITES if brisk else _FAVOURITES
     backend, trial = registry.backend(device.backend), Trial(problem)
     operands = [backend.upload(array) for array in trial.operands]
     weight, bias = (None if c is None else backend.upload(c) for c in (trial.weight, trial.bias))
@@ -105,7 +113,7 @@ def measure(
     rivalry = Rivalry(problem, device, kernels)
     plain = [index for index, kernel in enumerate(kernels) if not kernel.counterpart]
     narrow = [index for index, kernel in enumerate(kernels) if kernel.counterpart]
-    favourites = set(plain[:_FAVOURITES])
+    favourites = set(plain[:favoured])
 
     def enter(entrant: _Entrant) -> None:
         start = time.perf_counter()
@@ -119,7 +127,7 @@ def measure(
         )
         if not failure:
             entrant.stopwatch = backend.stopwatch(plan, operands)
-            entrant.sample(0)
+            entrant.sample(0, brisk)
 
     def attempt(index: int, step: Callable[[_Entrant], None]) -> None:
         entrant = entrants[index]
@@ -163,13 +171,16 @@ def measure(
         join(index)
     times = standings()
     narrow.sort(key=lambda index: rivalry.inferred_ms(kernels[index].name, times) or math.inf)
-    favourites.update(narrow[:_FAVOURITES])
+    favourites.update(narrow[:favoured])
     for index in narrow:
         if not (skip_outrun and rivalry.is_outrun(kernels[index].name, standings(), WORTH_TIMING)):
             join(index)
     for turn, margin in race.rounds({e: e.repeats for e in entrants}):
+        spent_ms = (time.perf_counter() - began) * 1e3
+        if brisk and race.may_end_briskly(turn, standings(), spent_ms > allowance_ms):
+            break
         racing = within(margin)
-        if turn > 3 and (len(racing) < 2 or is_decided(racing, margin)):
+        if turn > (2 if brisk else 3) and (len(racing) < 2 or is_decided(racing, margin)):
             break
         for index in racing[:: -1 if turn % 2 else 1]:
             attempt(index, functools.partial(_Entrant.sample, turn=turn))

@@ -1,5 +1,6 @@
 """Profiles a stream of problems into the store, within a time budget."""
 
+import math
 import statistics
 import time
 from collections import deque
@@ -13,7 +14,7 @@ from ...kernels.errors import DeviceError
 from ...kernels.kernel import Kernel
 from ...kernels.problems import Problem
 from ..store.database import Store
-from ..store.records import Timing, Timings, times_of
+from ..store.records import Timing, Timings, is_disturbed, times_of
 from ..workloads.sampler import ProfilingTask
 from .budgets import WORTH_TIMING, Rivalry
 from .measure import contenders
@@ -34,9 +35,29 @@ class Progress:
     failures: list[tuple[Problem, Timing]] = field(default_factory=list)
     passed_over: list[tuple[Problem, str]] = field(default_factory=list)
     out_of_time: bool = False
+    discarded: int = 0
+    """Problems whose timings were not stored, since other work competed for the processor."""
+    disturbed: set[Problem] = field(default_factory=set)
+    """Those that were stored all the same."""
 
 
-Shortlist = Callable[[Problem, list[Kernel[Any]]], list[Kernel[Any]]]
+class Guide:
+    """Says how each problem is raced. This one gives every kernel its full time."""
+
+    def shortlist(self, problem: Problem, kernels: list[Kernel[Any]]) -> list[Kernel[Any]]:
+        return kernels
+
+    def allowance_ms(self, problem: Problem) -> float:
+        """As `measure` takes it."""
+        return math.inf
+
+    def retimes(self, problem: Problem) -> bool:
+        """Whether its stored timings are to be replaced."""
+        return False
+
+    def needs(self, problem: Problem) -> bool:
+        """Whether disturbed timings of it are better than none."""
+        return True
 
 
 class _Disturbed(NamedTuple):
@@ -56,32 +77,40 @@ def profile(
     kernels: Sequence[Kernel[Any]] | None = None,
     patience_s: float = PATIENCE_S,
     worker: Worker | None = None,
-    shortlist: Shortlist = lambda problem, kernels: kernels,
+    guide: Guide | None = None,
 ) -> Progress:
     """Times whatever the store lacks. Each problem is committed before the next begins, so a run
     that is interrupted in any way loses only the problem in hand.
 
     A problem that was timed in a noisy spell is timed once more, when one after it was calm.
+    Timings that other work disturbed never replace stored ones.
     """
+    guide = guide or Guide()
     if kernels is None:
         kernels = [k for k in registry.kernels_of(device.backend) if not k.missing()]
     with worker or Worker(device) as worker:
-        run = _Run(store, device, worker, budget_s, patience_s)
+        run = _Run(store, device, worker, guide, budget_s, patience_s)
         stored = store.timings(device.name).current().rows
         disturbed: deque[_Disturbed] = deque(maxlen=_MAX_DISTURBED)
         for task in tasks:
             if run.out_of_time():
                 break
-            earlier = stored.get(task.problem, [])
-            if not (due := _due(task.problem, device, kernels, earlier, shortlist)):
+            problem, afresh = task.problem, guide.retimes(task.problem)
+            earlier = [] if afresh else stored.get(problem, [])
+            if not (due := _due(problem, device, kernels, earlier, guide)):
                 continue
             rows = run.measure(task, due)
-            if flattered := _flattered(task.problem, device, kernels, earlier, rows):
+            if flattered := _flattered(problem, device, kernels, earlier, rows):
                 due = [k for k in due if k.name in times_of(rows)] + flattered
                 rows = [row for row in rows if row.failure] + run.measure(task, due)
-            run.keep(task, rows)
+            if is_disturbed(rows) and (problem in stored or not guide.needs(problem)):
+                run.progress.discarded += 1
+                run.keep(task, [row for row in rows if row.failure])
+                report(run.progress)
+                continue
+            run.keep(task, rows, alone=afresh)
             run.count(rows, earlier)
-            stored[task.problem] = list({row.kernel: row for row in (*earlier, *rows)}.values())
+            stored[problem] = list({row.kernel: row for row in (*earlier, *rows)}.values())
             if (noise := run.noise(task, due, rows)) > _NOISY:
                 timed = [k for k in due if k.name in times_of(rows)]
                 disturbed.append(_Disturbed(task, timed, noise))
@@ -98,13 +127,13 @@ def _due(
     device: Device,
     kernels: Sequence[Kernel[Any]],
     earlier: Sequence[Timing],
-    shortlist: Shortlist,
+    guide: Guide,
 ) -> list[Kernel[Any]]:
     """If any kernel is new, the old winners race again: times of different days compare badly."""
     if not problem.flops:
         return []
     usable = contenders(problem, device, kernels)
-    wanted, rivalry = shortlist(problem, usable), Rivalry(problem, device, usable)
+    wanted, rivalry = guide.shortlist(problem, usable), Rivalry(problem, device, usable)
     done, times = {row.kernel for row in earlier}, times_of(earlier)
     new = {kernel.name for kernel in wanted} - done
     # One that an earlier race skipped is no reason for another race, unless it now seems to win.
@@ -112,7 +141,7 @@ def _due(
         return []
     racing = {name for name in new if not rivalry.is_outrun(name, times, WORTH_TIMING)}
     racing.update(rivalry.leaders(times), sorted(times, key=times.__getitem__)[:2])
-    return [kernel for kernel in usable if kernel.name in racing]
+    return [kernel for kernel in dict.fromkeys((*wanted, *usable)) if kernel.name in racing]
 
 
 def _flattered(
@@ -135,9 +164,15 @@ def _flattered(
 
 class _Run:
     def __init__(
-        self, store: Store, device: Device, worker: Worker, budget_s: float, patience_s: float
+        self,
+        store: Store,
+        device: Device,
+        worker: Worker,
+        guide: Guide,
+        budget_s: float,
+        patience_s: float,
     ) -> None:
-        self._store, self._device, self._worker = store, device, worker
+        self._store, self._device, self._worker, self._guide = store, device, worker, guide
         self._start, self._patience_s = time.monotonic(), patience_s
         self._deadline = self._start + budget_s
         self._setup_failures = 0
@@ -151,9 +186,8 @@ class _Run:
     def measure(self, task: ProfilingTask, kernels: list[Kernel[Any]]) -> list[Timing]:
         rows: list[Timing] = []
         try:
-            measure_around_failures(
-                self._worker, task.problem, list(kernels), self._patience_s, self._deadline, rows
-            )
+            limits = self._patience_s, self._deadline, self._guide.allowance_ms(task.problem)
+            measure_around_failures(self._worker, task.problem, list(kernels), limits, rows)
             self._setup_failures = 0
         except TimeoutError:
             self.progress.out_of_time = True
@@ -170,16 +204,22 @@ class _Run:
         against the estimates: then it is how many times too slow the winner was."""
         if not (times := times_of(rows)):
             return 0
+        if is_disturbed(rows):
+            return math.inf
         estimate = min(kernel.estimate_ms(task.problem, self._device) for kernel in kernels)
         self._slowdowns.append(min(times.values()) / max(estimate, 1e-9))
         if (excess := self._slowdowns[-1] / statistics.median(self._slowdowns)) > _IMPLAUSIBLE:
             return excess
-        return statistics.median([row.spread or 0 for row in rows if (row.repeats or 0) > 2] or [0])
+        return statistics.median([row.spread or 0 for row in rows if (row.repeats or 0) > 3] or [0])
 
-    def keep(self, task: ProfilingTask, rows: list[Timing]) -> None:
+    def keep(self, task: ProfilingTask, rows: list[Timing], alone: bool = False) -> None:
         if rows:
             networks = {task.problem: task.network} if task.network else {}
-            self._store.add([Timings(self._device, {task.problem: rows}, networks)], replace=True)
+            self._store.add([Timings(self._device, {task.problem: rows}, networks)], True, alone)
+            if is_disturbed(rows):
+                self.progress.disturbed.add(task.problem)
+            elif times_of(rows):
+                self.progress.disturbed.discard(task.problem)
             self.progress.failures += [(task.problem, row) for row in rows if row.failure]
 
     def count(self, rows: list[Timing], earlier: list[Timing]) -> None:
@@ -191,14 +231,13 @@ def measure_around_failures(
     worker: Worker,
     problem: Problem,
     kernels: list[Kernel[Any]],
-    patience_s: float,
-    deadline: float,
+    limits: tuple[float, float, float],
     rows: list[Timing],
 ) -> None:
-    """Adds to `rows`, which keeps the failures even if this raises."""
+    """Adds to `rows`, which keeps the failures even if this raises. `limits` are the worker's."""
     while kernels:
         try:
-            rows += worker.measure(problem, kernels, patience_s, deadline)
+            rows += worker.measure(problem, kernels, *limits)
             return
         except KernelFailure as failure:
             if failure.index is None:

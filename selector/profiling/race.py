@@ -23,6 +23,8 @@ _ENOUGH = ((3, 1500.0), (7, 300.0), (10, 40.0))
 _BENEFIT_OF_DOUBT = 5  # Repeats.
 _STALL_MS = 10.0  # What a busy host may add to a call.
 _CHEAP_MS = 1.0
+_BRISK_ROUNDS = (2, 7)  # After the first: the fewest, and the most.
+_STEADY_MS = 250.0  # One call this long averages out a host's stalls.
 
 
 def stays(repeats: Repeats, standing: float, limit: float, favourite: bool) -> bool:
@@ -34,6 +36,13 @@ def stays(repeats: Repeats, standing: float, limit: float, favourite: bool) -> b
         return favourite or standing <= limit + _CHEAP_MS
     doubtful = min(repeats.values()) <= limit or (favourite and standing <= limit + _STALL_MS)
     return doubtful and len(repeats) < _BENEFIT_OF_DOUBT
+
+
+def may_end_briskly(turn: int, times: Mapping[K, float], out_of_time: bool) -> bool:
+    """Whether a brisk race does without round `turn`, and those after it."""
+    fewest, most = _BRISK_ROUNDS
+    steady = min(times.values(), default=0) > _STEADY_MS
+    return turn > most or (out_of_time and (turn > fewest or steady))
 
 
 def standings(repeats: Mapping[K, Repeats]) -> dict[K, float]:

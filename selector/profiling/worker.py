@@ -1,7 +1,9 @@
 """Runs `measure` in a child process, so that a crash or a hang costs one kernel, not the run."""
 
 import contextlib
+import math
 import mmap
+import os
 import pickle
 import signal
 import struct
@@ -21,13 +23,15 @@ from ...kernels.kernel import Kernel
 from ...kernels.problems import Problem
 from .. import processes
 from ..store.records import Timing
+from .contention import MAX_CONTENTION, SchedulerTimes
 from .measure import measure
 
 # The child counts its steps and names its kernel in shared memory. A message would wake the
 # parent in the middle of a timing.
 _PROGRESS = struct.Struct("qq")
 _NO_KERNEL = -1
-_POLL_S = 0.5
+_POLL_S = 0.25
+_SUSPECT = 0.2  # Of the patience. A step that has taken this long may have hung.
 _SETUP_S = 300.0  # For a step that runs no kernel: starting up, or making operands.
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -76,14 +80,20 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
                 processes.stop(process)
 
     def measure(
-        self, problem: Problem, kernels: Sequence[Kernel[Any]], patience_s: float, deadline: float
+        self,
+        problem: Problem,
+        kernels: Sequence[Kernel[Any]],
+        patience_s: float,
+        deadline: float,
+        allowance_ms: float = math.inf,
     ) -> list[Timing]:
         """Raises KernelFailure, or TimeoutError at `deadline` on the monotonic clock.
 
-        A kernel has hung if one step takes `patience_s` more than any slow kernel could.
+        A kernel has hung if one step takes `patience_s` more than any slow kernel could. If other
+        work competed for the processor, the timings have no undisturbed `repeats`.
         """
         try:  # Unlike pickle, this carries a user's kernel from a script or a notebook.
-            request = cloudpickle.dumps((problem, self._device, kernels))
+            request = cloudpickle.dumps((problem, self._device, kernels, allowance_ms))
         except (pickle.PicklingError, TypeError) as error:
             raise DeviceError(
                 f"cannot send a kernel to the process that times it: {error}"
@@ -97,12 +107,13 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
                 now, progress = time.monotonic(), _PROGRESS.unpack(self._progress)
                 if progress != last:
                     last, since = progress, now
-                    if now > deadline:  # Only between steps, so that a hang is still recorded.
-                        self._stop()
-                        raise TimeoutError
                 limit = _SETUP_S
                 if (index := progress[1]) != _NO_KERNEL:
                     limit = patience_s + 0.1 * kernels[index].estimate_ms(problem, self._device)
+                # A kernel that seems to hang is waited for, so that the next run need not meet it.
+                if now > deadline and (index == _NO_KERNEL or now - since < _SUSPECT * limit):
+                    self._stop()
+                    raise TimeoutError
                 if now - since > limit:
                     raise self._failure(f"hung: no answer in {limit:.0f} s")
             answer: list[Timing] | str = self._pipe.recv()
@@ -136,11 +147,15 @@ def _serve(pipe: Connection, progress: mmap.mmap) -> None:
     processes.exit_with_parent()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            problem, device, kernels = pipe.recv()
+            problem, device, kernels, allowance_ms = pipe.recv()
             try:
                 _check_threads(device)
-                timings = measure(problem, device, kernels, announce, skip_outrun=True)
+                before = SchedulerTimes.of(os.getpid())
+                timings = measure(problem, device, kernels, announce, True, allowance_ms)
                 announce(_NO_KERNEL)
+                contention = SchedulerTimes.of(os.getpid()).contention_since(before)
+                if device.backend == "cpu" and contention > MAX_CONTENTION:
+                    timings = [row._replace(repeats=0) if row.repeats else row for row in timings]
                 _check_threads(device)  # CPUs can be taken away at any time.
                 pipe.send(timings)
             except (DeviceError, MemoryError) as error:

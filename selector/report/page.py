@@ -10,7 +10,8 @@ from ...kernels.devices import Device
 from ...kernels.operations import problem_from_dict
 from ..models.model import Model
 from ..store.unknown import unknown_part
-from ..text.figures import card_columns, card_rows, held_out_caveat, shown
+from ..text.figures import FEW, card_columns, card_rows, held_out_caveat, shown
+from ..text.verdict import verdict_lines
 from ..training.dataset import Array, Dataset
 from ..workloads.summary import label
 from . import charts, winners
@@ -32,7 +33,13 @@ def render(
     """`datasets` are the timings of the model's device, and `curve` is its learning curve. `asked`
     is the device that the report is for, which may only borrow the model."""
     card, name = model.card, escape(model.device.name)
-    sections = [_card(model), _losses(model), _curve(curve), _noise(model, datasets)]
+    sections = [
+        _verdict(model),
+        _card(model),
+        _losses(model),
+        _curve(curve),
+        _noise(model, datasets),
+    ]
     sections += [*winners.sections(model, datasets), _worst(model)]
     figures = [
         f"<div><b>{shown(card, key)}</b>{text}</div>"
@@ -73,7 +80,7 @@ def _caveats(model: Model, asked: Device) -> Iterator[str]:
             "gives it a model and a report of its own."
         )
     if caveat := held_out_caveat(model.device, model.card):
-        yield f"{caveat} The learning curve and “kernelpick evaluate” leave that model out."
+        yield f"{caveat} “kernelpick evaluate” leaves that model out."
 
 
 def _histogram(values: Array, x_title: str, y_title: str) -> str:
@@ -83,10 +90,15 @@ def _histogram(values: Array, x_title: str, y_title: str) -> str:
     )
 
 
+def _verdict(model: Model) -> str:
+    lines = " ".join(verdict_lines(model.device.name, model.card))
+    return section("Verdict", lines) if lines else ""
+
+
 def _card(model: Model) -> str:
     card = model.card
-    if not card["tested"]:
-        return section("Report card", "There are too few layers to hold any out.")
+    if card["tested"] < FEW:
+        return section("Report card", "Too few problems could be held out for any figure.")
     columns = card_columns(card)
     note = f"The best single kernel for each operation: {card['best_single_kernel']}."
     if card.get("wide"):
@@ -105,7 +117,7 @@ def _card(model: Model) -> str:
 
 def _losses(model: Model) -> str:
     losses = 1 - np.array([score for score in model.held_out.values() if score is not None])
-    if not len(losses):
+    if len(losses) < FEW:
         return ""
     chart = _histogram(losses, "speed lost against the fastest kernel", "held-out problems")
     return section("Distribution of loss", f"The mean loss is {losses.mean():.1%}.", chart)
@@ -118,15 +130,14 @@ def _curve(curve: Sequence[tuple[int, float]]) -> str:
     x = Axis.powers("problems trained on", counts, 2, "{:,}".format)
     y = Axis.linear("mean score", [*scores, 1])
     dots = [(count, score, "plain", f"{count:,} problems: {score:.2%}") for count, score in curve]
-    note = "On one held-out fold. While it still rises, a longer tune will pay."
+    note = "On held-out problems. While it still rises, a longer tune will pay."
     return section("Learning curve", note, charts.points(x, y, dots, joined=True))
 
 
 def _noise(model: Model, datasets: Sequence[Dataset]) -> str:
     """Of the winners, since the others leave the race after few repeats."""
-    noise = np.concatenate(
-        [data.noise[np.arange(len(data)), winners.columns(data)] for data in datasets]
-    )
+    each = (data.noise[np.arange(len(data)), winners.columns(data)] for data in datasets)
+    noise = np.concatenate([[], *each])
     if not len(noise := noise[np.isfinite(noise)]):
         return section("Timing noise", "These timings record no spread, so their noise is unknown.")
     note = f"The median error of a winner's time is {np.median(noise):.1%}."

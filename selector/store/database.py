@@ -50,8 +50,9 @@ class Store:
         query = sa.select(name, count).join(schema.timings).where(~RESERVED).group_by(name)
         return {row[0]: row[1] for row in self._read(query.order_by(count.desc(), name))}
 
-    def add(self, devices: Iterable[Timings], replace: bool = False) -> int:
-        """Returns how many timings were new. Those already stored stay, unless `replace`."""
+    def add(self, devices: Iterable[Timings], replace: bool = False, alone: bool = False) -> int:
+        """Returns how many timings were new. Those already stored stay, unless `replace`. With
+        `alone`, the other kernels' timings of these problems go too."""
         insert = self.database.insert(schema.timings)
         if replace:
             key = list(schema.timings.primary_key)
@@ -67,10 +68,13 @@ class Store:
                     networks = {p: timings.networks.get(p) for p in problems}
                     relabel = replace and timings.networks_given
                     ids = self._problem_ids(connection, networks, relabel)
-                    count = sa.select(sa.func.count()).where(
+                    theirs = (
                         schema.timings.c.device_id == device_id,
                         schema.timings.c.problem_id.in_(ids),
                     )
+                    if alone:
+                        connection.execute(sa.delete(schema.timings).where(*theirs))
+                    count = sa.select(sa.func.count()).where(*theirs)
                     before = connection.execute(count).scalar_one()
                     rows = [
                         {"device_id": device_id, "problem_id": problem_id, **timing._asdict()}
@@ -122,16 +126,16 @@ class Store:
         rows = self._read(query.where(table.device_id == _id_of(device)))
         return [StoredModel(row[0], number, *row[1:]) for number, row in enumerate(rows, 1)][::-1]
 
-    def activate_model(self, device: str, model_id: int) -> None:
-        """Makes it the newest that is active."""
+    def activate_model(self, device: str, model_id: int | None) -> None:
+        """Makes it the newest that is active. None sets them all aside."""
         table = schema.models.c
         with self.database.transaction(write=True) as connection:
             since = (
                 table.device_id == self._device_id(connection, Device(device)),
-                table.id >= model_id,
+                table.id >= (model_id or 0),
             )
             connection.execute(
-                sa.update(schema.models).where(*since).values(active=table.id == model_id)
+                sa.update(schema.models).where(*since).values(active=table.id == (model_id or 0))
             )
 
     def model_data(self, model_id: int) -> bytes:
@@ -172,23 +176,22 @@ class Store:
                     removed += count
         return removed
 
+    def reset(self, device: str) -> dict[str, int]:
+        """Removes its timings and models. Returns the numbers of rows, by table."""
+        with self.database.transaction(write=True) as connection:
+            if connection.scalar(sa.select(_id_of(device))) is None:
+                return {"timings": 0, "models": 0}
+            device_id = self._device_id(connection, Device(device))
+            return _remove(connection, device_id, schema.timings, schema.models)
+
     def remove_device(self, device: str) -> dict[str, int]:
         """Removes it with all that is stored for it. Returns the numbers of rows, by table."""
         with self.database.transaction(write=True) as connection:
             if (device_id := connection.scalar(sa.select(_id_of(device)))) is None:
                 raise DeviceError(f"cannot remove {device!r:.100}: nothing is stored for it")
-            removed = {
-                table.name: connection.execute(
-                    table.delete().filter_by(device_id=device_id)
-                ).rowcount
-                for table in (schema.timings, schema.models, schema.rules)
-            }
+            removed = _remove(connection, device_id, schema.timings, schema.models, schema.rules)
             connection.execute(sa.delete(schema.demand).filter_by(device=device))
             connection.execute(sa.delete(schema.devices).filter_by(id=device_id))
-            unused = sa.select(schema.problems.c.id).except_(
-                sa.select(schema.timings.c.problem_id), sa.select(schema.rules.c.problem_id)
-            )
-            connection.execute(sa.delete(schema.problems).where(schema.problems.c.id.in_(unused)))
         return removed
 
     def _read(self, query: Any) -> Sequence[Any]:
@@ -227,6 +230,19 @@ class Store:
         query = sa.select(table.c.key, table.c.id).where(table.c.key.in_(keys))
         ids = {row.key: row.id for row in connection.execute(query)}
         return [ids[key] for key in keys]
+
+
+def _remove(connection: sa.Connection, device_id: int, *tables: sa.Table) -> dict[str, int]:
+    """A device's rows of these tables, and then the problems that nothing refers to."""
+    removed = {
+        table.name: connection.execute(table.delete().filter_by(device_id=device_id)).rowcount
+        for table in tables
+    }
+    unused = sa.select(schema.problems.c.id).except_(
+        sa.select(schema.timings.c.problem_id), sa.select(schema.rules.c.problem_id)
+    )
+    connection.execute(sa.delete(schema.problems).where(schema.problems.c.id.in_(unused)))
+    return removed
 
 
 def _id_of(device: str) -> Any:

@@ -19,6 +19,7 @@ class Timing(NamedTuple):
     spread: float | None = None
     """The interquartile range of the repeats, as a share of their median."""
     repeats: int | None = None
+    """0 if none was undisturbed: other work competed for the processor."""
     error: float | None = None
     """Relative L2 error against float64."""
     prepare_ms: float | None = None
@@ -59,6 +60,15 @@ class Timings:
             if (fresh := [t for t in rows if versions.get(t.kernel, t.version) == t.version])
         }
         return Timings(self.device, kept, self.networks)
+
+    def undisturbed(self) -> "Timings":
+        """Without the problems that were timed beside other work, unless those are the most."""
+        kept = {problem: rows for problem, rows in self.rows.items() if not is_disturbed(rows)}
+        return Timings(self.device, kept, self.networks) if 2 * len(kept) > len(self.rows) else self
+
+
+def is_disturbed(rows: Iterable[Timing]) -> bool:
+    return any(row.repeats == 0 for row in rows)
 
 
 def times_of(rows: Iterable[Timing]) -> dict[str, float]:

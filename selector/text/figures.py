@@ -5,6 +5,9 @@ from typing import Any
 
 from ...kernels.devices import Device
 
+FEW = 20
+"""Fewer problems than this support no percentage, and cannot tell two models apart."""
+
 _FIGURES = {
     "tested": ("held-out problems", "{:,}"),
     "mean": ("percent of the oracle, mean", "{:.1%}"),
@@ -21,15 +24,22 @@ _FIGURES = {
 }
 
 
+_NEEDED = {"tested": 0, "p10": 50, "worst": 100, "calibration_error": 100}  # Problems, if not FEW.
+
+
 def shown(figures: Mapping[str, Any], name: str) -> str:
-    return "" if figures.get(name) is None else _FIGURES[name][1].format(figures[name])
+    """Empty if the figure is unknown, or rests on too few problems."""
+    if figures.get(name) is None or figures.get("tested", 0) < _NEEDED.get(name, FEW):
+        return ""
+    return _FIGURES[name][1].format(figures[name])
 
 
 def card_columns(card: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
     """Figures by heading: of all problems, of each op if there are several, and of the wide error
-    budget if it was tested."""
-    columns = {"all": card} | (dict(card["ops"]) if len(card["ops"]) > 1 else {})
-    if wide := card.get("wide"):
+    budget. Those that were tested on too few problems are left out."""
+    ops = {op: its for op, its in card["ops"].items() if its["tested"] >= FEW}
+    columns = {"all": card} | (ops if len(card["ops"]) > 1 else {})
+    if (wide := card.get("wide")) and wide["tested"] >= FEW:
         columns[f"max_error={wide['max_error']:g}"] = wide
     return columns
 
@@ -48,7 +58,9 @@ def held_out_caveat(device: Device, card: Mapping[str, Any]) -> str:
     """
     if device.imported or not card["tested"] or not card["started_from"]:
         return ""
-    return (
+    caveat = (
         f"Training started from the model of {', '.join(card['started_from'])}, which may have "
         "seen the held-out networks, so a network that is new to both may score lower."
     )
+    raced = "The oracle knows only the kernels that raced, which in a tune are the likeliest few. "
+    return raced * ("verdict" in card) + caveat

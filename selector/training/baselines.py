@@ -10,6 +10,7 @@ from sklearn.neighbors import KNeighborsRegressor
 from sklearn.neural_network import MLPRegressor
 from sklearn.tree import DecisionTreeRegressor
 
+from ..text.figures import FEW
 from . import card
 from .dataset import Array
 from .scoring import Picks, splits
@@ -80,10 +81,13 @@ def compare(sets: Sequence[TrainingSet]) -> dict[str, dict[str, Any]]:
 
 
 def learning_curve(sets: Sequence[TrainingSet]) -> list[tuple[int, float]]:
-    """The mean score on one held-out fold, by the number of problems trained on."""
+    """The mean score on one held-out fold, by the number of problems trained on. Nothing, if the
+    fold is too small to show a trend."""
     folds = [
         (training_set, *split) for training_set in sets for split in splits(training_set.data)[:1]
     ]
+    if sum(len(test) for *_, test in folds) < FEW:
+        return []
 
     def point(share: float) -> tuple[int, float]:
         parts, count = [], 0
@@ -93,4 +97,4 @@ def learning_curve(sets: Sequence[TrainingSet]) -> list[tuple[int, float]]:
             count += len(some)
         return count, card.figures(parts)["mean"]
 
-    return sorted(dict(in_parallel(point, _CURVE[::-1] if folds else [])).items())
+    return sorted(dict(in_parallel(point, _CURVE[::-1])).items())

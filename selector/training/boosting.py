@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import xgboost
+from numpy.typing import ArrayLike
 
 from ..models.model import Trees
 from .dataset import Array
@@ -45,11 +46,21 @@ def to_trees(booster: Any, outputs: int = 1, offset: Array | float = 0.0) -> Tre
                 splits.append(tree["split_indices"][node])
                 thresholds.append(cuts[node])
                 queue += left[node], right[node]
-    table = np.array(leaves)
-    unit = max(_LEAST_UNIT, float(np.abs(table).max()) / 32767)
-    arrays = ((splits, "<i2"), (thresholds, "<f4"), (np.rint(table / unit), "<i2"))
+    return packed(splits, thresholds, np.array(leaves))
+
+
+def packed(splits: ArrayLike, thresholds: ArrayLike, leaves: Array) -> Trees:
+    unit = max(_LEAST_UNIT, float(np.abs(leaves).max()) / 32767)
+    arrays = ((splits, "<i2"), (thresholds, "<f4"), (np.rint(leaves / unit), "<i2"))
     packed_splits, packed_thresholds, packed_leaves = (np.array(a, t).tobytes() for a, t in arrays)
     return Trees(packed_splits, packed_thresholds, packed_leaves, unit)
+
+
+def joined(first: Trees, second: Trees) -> Trees:
+    """One forest that gives the sum of both."""
+    leaves = np.hstack([np.frombuffer(t.leaves, "<i2") * t.unit for t in (first, second)])
+    splits = np.frombuffer(first.splits + second.splits, "<i2")
+    return packed(splits, np.frombuffer(first.thresholds + second.thresholds, "<f4"), leaves)
 
 
 def _leaf_values(tree: dict[str, Any], outputs: int) -> Array:

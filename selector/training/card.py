@@ -23,16 +23,22 @@ def figures(parts: Sequence[Picks]) -> dict[str, Any]:
     vendor = np.concatenate([_over_vendor(part) for part in parts])
     single, single_score = _best_single(parts)
     return {
-        "tested": len(scores),
-        "mean": _rounded(scores.mean()),
-        "p10": _rounded(np.quantile(scores, 0.1)),
-        "worst": _rounded(scores.min()),
-        "top1_accuracy": _rounded(np.mean(scores >= 1)),
-        "top2_timed": _rounded(np.concatenate([part.top_two for part in parts]).mean()),
+        **score_figures(scores),
+        "top2_timed": rounded(np.concatenate([part.top_two for part in parts]).mean()),
         "best_single_kernel": single,
-        "best_single_score": _rounded(single_score),
+        "best_single_score": rounded(single_score),
         "vendor_speedup": _geometric_mean(vendor),
         "noise_ceiling": _noise_ceiling([part.data for part in parts]),
+    }
+
+
+def score_figures(scores: Array) -> dict[str, Any]:
+    return {
+        "tested": len(scores),
+        "mean": rounded(scores.mean()),
+        "p10": rounded(np.quantile(scores, 0.1)),
+        "worst": rounded(scores.min()),
+        "top1_accuracy": rounded(np.mean(scores >= 1)),
     }
 
 
@@ -53,7 +59,7 @@ def worst_picks(parts: Sequence[Picks]) -> list[dict[str, Any]]:
             best = np.nanargmax(np.where(data.allowed[row], data.scores[row], 0))
             names = {"picked": data.kernels[part.columns[row, 0]], "best": data.kernels[best]}
             rows.append(
-                {"problem": data.problems[row].to_dict(), "score": _rounded(scores[row])} | names
+                {"problem": data.problems[row].to_dict(), "score": rounded(scores[row])} | names
             )
     return sorted((row for row in rows if row["score"] < 1), key=lambda row: row["score"])[
         :_WORST_PICKS
@@ -63,7 +69,7 @@ def worst_picks(parts: Sequence[Picks]) -> list[dict[str, Any]]:
 def calibration_error(confidence: Array, scores: Array) -> float:
     """The mean gap between confidence and how often picks were near the best, over five bins."""
     gaps = (confidence - (scores >= NEAR_BEST))[np.argsort(confidence)]
-    return _rounded(sum(abs(part.sum()) for part in np.array_split(gaps, 5)) / len(gaps))
+    return rounded(sum(abs(part.sum()) for part in np.array_split(gaps, 5)) / len(gaps))
 
 
 def _best_single(parts: Sequence[Picks]) -> tuple[str, float]:
@@ -90,7 +96,7 @@ def _over_vendor(part: Picks) -> Array:
 def _geometric_mean(ratios: Array) -> float | None:
     """Of those that are known."""
     known = ratios[np.isfinite(ratios)]
-    return _rounded(np.exp(np.log(known).mean())) if len(known) else None
+    return rounded(np.exp(np.log(known).mean())) if len(known) else None
 
 
 def _noise_ceiling(datasets: Sequence[Dataset]) -> float | None:
@@ -106,8 +112,8 @@ def _noise_ceiling(datasets: Sequence[Dataset]) -> float | None:
         redrawn = true * np.exp(spread * rng.standard_normal((8, *true.shape)))
         picked = redrawn[:, np.arange(len(data)), true.argmin(1)]
         scores += (redrawn.min(2) / picked).ravel().tolist()
-    return _rounded(np.mean(scores)) if scores else None
+    return rounded(np.mean(scores)) if scores else None
 
 
-def _rounded(value: Any) -> float:
+def rounded(value: Any) -> float:
     return round(float(value), 5)

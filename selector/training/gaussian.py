@@ -13,12 +13,12 @@ _PRIOR = 0.5  # The precision with which log scales keep to their start.
 _JITTER = 1e-4
 
 
-def _distances(left: Array, right: Array) -> Array:
+def distances_between(left: Array, right: Array) -> Array:
     squares = (left * left).sum(1)[:, None] + (right * right).sum(1) - 2 * left @ right.T
     return np.asarray(np.sqrt(3 * np.maximum(squares, 0)))
 
 
-def _matern(distances: Array) -> Array:
+def matern(distances: Array) -> Array:
     return np.asarray((1 + distances) * np.exp(-distances))
 
 
@@ -36,7 +36,7 @@ class GaussianProcess:
         self._weights = np.linalg.solve(self._gram, centred)
 
     def _towards(self, features: Array) -> Array:
-        return _matern(_distances(features * self._scales, self._points))
+        return matern(distances_between(features * self._scales, self._points))
 
     def predict(self, features: Array) -> Array:
         chunks = np.array_split(features, 1 + len(features) // 256)
@@ -48,7 +48,7 @@ class GaussianProcess:
         """What remains uncertain among these points, as a share of the prior's variance."""
         points, towards = features * self._scales, self._towards(features)
         explained = towards @ np.linalg.solve(self._gram, towards.T)
-        return np.asarray(_matern(_distances(points, points)) - explained)
+        return np.asarray(matern(distances_between(points, points)) - explained)
 
 
 def _fit_scales(features: Array, targets: Array, steps: int) -> tuple[Array, float]:
@@ -58,8 +58,8 @@ def _fit_scales(features: Array, targets: Array, steps: int) -> tuple[Array, flo
     logs, momentum, power = start.copy(), np.zeros(width + 1), np.zeros(width + 1)
     for step in range(1, steps + 1):
         points, noise = features * np.exp(logs[:-1]), np.exp(logs[-1])
-        distances = _distances(points, points)
-        inverse = np.linalg.inv(_matern(distances) + (noise + _JITTER) * np.eye(count))
+        distances = distances_between(points, points)
+        inverse = np.linalg.inv(matern(distances) + (noise + _JITTER) * np.eye(count))
         solved = inverse @ targets
         variances = (solved * targets).sum(0) / count + _JITTER
         by_gram = (solved / variances) @ solved.T - outputs * inverse

@@ -1,5 +1,6 @@
 """Scores picks against the oracle, which always runs the fastest kernel."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,6 +80,15 @@ class Picks:
 
     def _both(self) -> Array:
         return np.asarray(np.nan_to_num(np.take_along_axis(self.data.scores, self.columns, 1)))
+
+
+def by_digest(parts: Sequence[Picks]) -> dict[str, float]:
+    """The scores, as a model keeps them."""
+    return {
+        digest: score
+        for part in parts
+        for digest, score in zip(part.data.digests, np.round(part.scores, 4).tolist(), strict=True)
+    }
 
 
 def picks_of(model: Model, data: Dataset) -> Picks:

@@ -1,6 +1,7 @@
 """Fits the forests that a select evaluates."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from sklearn.linear_model import LinearRegression
@@ -15,10 +16,21 @@ from .transfer import OtherDeviceModel
 
 TAUGHT_BELOW = 3000  # With more imported problems than this, a teacher adds nothing.
 
-# Rounds, the power of the score that is fitted, and XGBoost's settings. A higher power spends the
-# trees on the kernels that may win, and fewer on how badly the others lose.
-_TAUGHT = 80, 1.0, {"eta": 0.3, "max_depth": 6, "colsample_bynode": 0.3}
-_UNTAUGHT = 200, 3.0, {"eta": 0.1, "max_depth": 8, "colsample_bytree": 0.33, "max_bin": 256}
+
+class Recipe(NamedTuple):
+    rounds: int
+    settings: Mapping[str, float]
+    """XGBoost's."""
+    power: float = 1.0
+    """Of the score that is fitted. A higher one spends the trees on the kernels that may win, and
+    fewer on how badly the others lose."""
+    taught: bool = True
+
+
+_TAUGHT = Recipe(80, {"eta": 0.3, "max_depth": 6, "colsample_bynode": 0.3})
+_UNTAUGHT = Recipe(
+    200, {"eta": 0.1, "max_depth": 8, "colsample_bytree": 0.33, "max_bin": 256}, 3.0, taught=False
+)
 _REAL_WEIGHT = 2.0
 _SIZES = "rows columns depth count flops bytes n c pixels k group_c"  # May be off by a factor of 2.
 _TRAITS = (
@@ -50,11 +62,12 @@ def fit_ranker(
         scores = np.vstack([scores, taught])
         weights = np.append(_REAL_WEIGHT * weights, np.ones(len(pool)))
     scores = np.maximum(np.nan_to_num(scores), 0)
+    recipe = _UNTAUGHT if pool is None else _TAUGHT
     heads = [
-        _head(features, applies[:, columns[0]], scores, weights, columns, pool is not None)
-        for columns in _tree_groups(data, applies)
+        fit_head(features, applies[:, columns[0]], scores, weights, columns, recipe)
+        for columns in tree_groups(data, applies)
     ]
-    roofline, slowdown = _fit_time(data)
+    roofline, slowdown = fit_time(data, data.best)
     most = np.fmax.reduce(data.workspace / data.feature("bytes")[:, None], axis=0)
     return Ranker(
         feature_names(data.op),
@@ -63,12 +76,12 @@ def fit_ranker(
         roofline,
         slowdown,
         [0.0] * 4,
-        *_trained_ranges(data),
+        *trained_ranges(data),
         [None if np.isnan(ratio) else float(ratio) for ratio in most],
     )
 
 
-def _tree_groups(data: Dataset, applies: Array) -> list[list[int]]:
+def tree_groups(data: ProblemTable, applies: Array) -> list[list[int]]:
     """Our kernels that apply to the same problems share trees, which makes a large zoo quick to
     evaluate. Imported ones have too little in common, and those that need the wide budget score on
     a larger scale than the others."""
@@ -94,42 +107,47 @@ def _gate(features: Array, applies: Array, known: bool) -> tuple[Trees | None, A
     return to_trees(tree), applies | (tree.inplace_predict(features) >= 0)
 
 
-def _head(
-    features: Array, applies: Array, scores: Array, weights: Array, columns: list[int], taught: bool
+def fit_head(
+    features: Array,
+    applies: Array,
+    scores: Array,
+    weights: Array,
+    columns: list[int],
+    recipe: Recipe,
 ) -> Head:
-    gate, rows = _gate(features, applies, known=taught)
+    gate, rows = _gate(features, applies, known=recipe.taught)
     scores = scores[rows][:, columns]
     # A kernel that needs a wider error budget may beat the best, which keeps to the default.
     ceiling = float(np.clip(np.quantile(scores.max(1), 0.99), 1, 16))
-    rounds, power, settings = _TAUGHT if taught else _UNTAUGHT
     booster = boost(
         features[rows],
-        np.minimum(scores / ceiling, 1) ** power,
-        rounds,
+        np.minimum(scores / ceiling, 1) ** recipe.power,
+        recipe.rounds,
         weights[rows],
         objective="reg:logistic",
         base_score=0.5,
         multi_strategy="multi_output_tree" if len(columns) > 1 else "one_output_per_tree",
         min_child_weight=0.5,
-        **settings,
+        **recipe.settings,
     )
-    return Head(columns, to_trees(booster, len(columns)), ceiling, gate, power)
+    return Head(columns, to_trees(booster, len(columns)), ceiling, gate, recipe.power)
 
 
-def _fit_time(data: Dataset) -> tuple[list[float], Trees]:
+def fit_time(data: ProblemTable, best: Array) -> tuple[list[float], Trees]:
+    """A ranker's roofline and slowdown, for the `best` milliseconds of each problem."""
     terms = np.column_stack([np.ones(len(data)), data.feature("flops"), data.feature("bytes")])
-    shares = terms / data.best[:, None]
+    shares = terms / best[:, None]
     typical = np.median(shares, axis=0)
     line = LinearRegression(fit_intercept=False, positive=True)
     roofline = np.maximum(line.fit(shares / typical, np.ones(len(data))).coef_, 0.01) / typical
-    logs = np.log(data.best / (terms @ roofline))
+    logs = np.log(best / (terms @ roofline))
     depth = 4 if len(data) < 2000 else 6
     settings = {"eta": 0.15, "max_depth": depth, "colsample_bytree": 0.5, "base_score": 0}
     booster = boost(data.features, logs - logs.mean(), 63, **settings)
     return roofline.tolist(), to_trees(booster, offset=logs.mean())
 
 
-def _trained_ranges(data: Dataset) -> tuple[list[float], list[float]]:
+def trained_ranges(data: ProblemTable) -> tuple[list[float], list[float]]:
     names = feature_names(data.op)
     sizes, traits = np.isin(names, _SIZES.split()), np.isin(names, _TRAITS.split())
     slack, watched = np.where(sizes, 2.0, 1.0), sizes | traits

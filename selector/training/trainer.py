@@ -17,7 +17,7 @@ from ..store.records import Timings
 from . import card
 from .dataset import Array, Dataset, ProblemTable, datasets, layer_of
 from .pool import pool_around
-from .scoring import Picks, predicted_scores, splits
+from .scoring import Picks, by_digest, predicted_scores, splits
 from .student import fit_ranker, needs_teacher
 from .transfer import OtherDeviceModel, related
 
@@ -142,18 +142,10 @@ def train(sets: Sequence[TrainingSet]) -> Model:
     held_out: dict[str, float | None] = dict.fromkeys(
         d for training_set in sets for d in training_set.data.digests
     )
-    held_out |= _by_digest(parts)
+    held_out |= by_digest(parts)
     return Model(
-        sets[0].data.device, rankers, report, held_out, held_out_wide=_by_digest(wide_parts)
+        sets[0].data.device, rankers, report, held_out, held_out_wide=by_digest(wide_parts)
     )
-
-
-def _by_digest(parts: Sequence[Picks]) -> dict[str, float]:
-    return {
-        digest: score
-        for part in parts
-        for digest, score in zip(part.data.digests, np.round(part.scores, 4).tolist(), strict=True)
-    }
 
 
 def _prediction_errors(

@@ -5,7 +5,7 @@ import heapq
 import itertools
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...kernels import registry
@@ -18,6 +18,8 @@ from ...training_data.networks import NETWORKS, im2win_layers
 
 BATCHES = (1, 2, 8, 32, 128)
 _MAX_BYTES_PER_FLOP_LIMIT = 0.01  # Memory-bound problems get a cap in proportion.
+_USUAL_COST = 0.02  # Of the most. A problem that costs no more is always taken.
+_REST = 10  # Turns.
 _MOST_DRAWS = 10_000  # A category that gives nothing new in so many is spent.
 
 
@@ -43,11 +45,13 @@ def suite() -> tuple[ProfilingTask, ...]:
     return tuple(ProfilingTask(*pair) for pair in families.items())
 
 
-def tasks(backend: Backend, seed: int = 0, op: str | None = None) -> Iterator[ProfilingTask]:
+def tasks(
+    backend: Backend, seed: int = 0, op: str | None = None, size: Callable[[], float] = lambda: 1.0
+) -> Iterator[ProfilingTask]:
     """An endless stream without repeats, of which any beginning is a fair sample.
 
     Each operation's kinds of layer, and its arbitrary problems, take turns as their shares say.
-    With `op`, only that operation's do.
+    With `op`, only that operation's do. `size` is asked before each, and scales their usual cost.
     """
     rng, seen = random.Random(seed), set()
     categories = [c for c in _categories(backend) if not op or c.operation is OPERATIONS[op]]
@@ -56,6 +60,7 @@ def tasks(backend: Backend, seed: int = 0, op: str | None = None) -> Iterator[Pr
     while turns:
         due, index = heapq.heappop(turns)
         category = categories[index]
+        usual = _USUAL_COST * size()
         for _ in range(_MOST_DRAWS):
             try:
                 task = category.draw(backend, rng)
@@ -63,11 +68,18 @@ def tasks(backend: Backend, seed: int = 0, op: str | None = None) -> Iterator[Pr
                 continue
             # A costly problem teaches no more than a cheap one, so it is taken less often.
             cost = _cost(task.problem, backend)
-            if task.problem not in seen and 0 < cost <= 1 and rng.random() < 0.02 / cost:
+            if (
+                task.problem not in seen
+                and 0 < cost <= min(1, usual / _USUAL_COST)
+                and rng.random() < usual / cost
+            ):
                 seen.add(task.problem)
                 heapq.heappush(turns, (due + 1 / category.share, index))
                 yield task
                 break
+        else:
+            if usual < _USUAL_COST:  # It may have more once they can be larger.
+                heapq.heappush(turns, (due + _REST / category.share, index))
 
 
 class _Category(NamedTuple):

@@ -17,6 +17,7 @@ from ...kernels.kernel import Kernel
 from ...kernels.operations import OPERATIONS
 from ...kernels.problems import Problem
 from ...selector.choosing.choice import doubt
+from ...selector.profiling.contention import SchedulerTimes, free_cpus
 from ...selector.profiling.profiler import profile
 from ...selector.profiling.worker import KernelFailure, Worker
 from ...selector.store.demand import KEPT, most_asked
@@ -29,7 +30,6 @@ from ..capacity import is_full, limited_store
 from ..logs import event
 from ..selecting.device_selectors import DeviceSelectors
 from ..settings import Settings, variable
-from .contention import SchedulerTimes, free_cpus
 from .run_lock import RunLock
 
 _ROUND_S = 30.0  # A round of profiling ends after this long, and demand is then read again.
@@ -51,12 +51,17 @@ class UndisturbedWorker(Worker):
         return SchedulerTimes.of(self._process.pid) if self._process else SchedulerTimes()
 
     def measure(
-        self, problem: Problem, kernels: Sequence[Kernel[Any]], patience_s: float, deadline: float
+        self,
+        problem: Problem,
+        kernels: Sequence[Kernel[Any]],
+        patience_s: float,
+        deadline: float,
+        allowance_ms: float = math.inf,
     ) -> list[Timing]:
         start, before = time.monotonic(), self._scheduler_times()
         rows, failure = [], None
         try:
-            rows = super().measure(problem, kernels, patience_s, math.inf)
+            rows = super().measure(problem, kernels, patience_s, math.inf, allowance_ms)
         except KernelFailure as error:
             failure = error
         contention = self._scheduler_times().contention_since(before)

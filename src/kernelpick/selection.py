@@ -1,12 +1,15 @@
 """The public functions that choose kernels, and those that steer the choice."""
 
 import os
+import time
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from .kernels.constraints import DEFAULT, Constraints
+from .kernels.errors import KernelpickWarning
 from .kernels.fields import Fields
 from .kernels.operations import checked_problem
 from .kernels.problems import Problem
@@ -93,23 +96,31 @@ def tune(
     """Does what `kernelpick tune` does, for about `budget` seconds, and returns the report card.
 
     `problems` may be a workload, or a mapping from problems to their numbers of calls.
-    `max_error` is the error budget that they will run with.
+    `max_error` is the error budget that they will run with. If too little could be timed to train
+    on, the card is that of the model that stays in force.
     """
     from .selector.profiling import tuning
     from .selector.profiling.profiler import profile
     from .selector.training.curriculum import Curriculum
-    from .selector.training.promotion import retrain
 
     listed = _checked("tune", problems)
     counts = getattr(problems, "counts", problems)
     calls = Counter(counts if isinstance(counts, Mapping) else listed)
-    selector, seconds = default_selector(), tuning.profiling_share(budget)
+    selector, limits = default_selector(), Constraints(max_error=max_error)
+    tuning.check_budget(budget)
     where, store = tuning.local_device(selector, device), selector.store()
-    curriculum = Curriculum(selector, where, calls, constraints=Constraints(max_error=max_error))
-    profile(store, where, curriculum.everything(), seconds, shortlist=curriculum.shortlist)
-    outcome = retrain(store, where.name)
     selector.reload(where)
-    return outcome.model.card
+    ends = tuning.Schedule.of(budget, refines=bool(selector.model(where)))
+    curriculum = Curriculum(selector, where, calls, 0, limits, ends.profiling, quick=True)
+    seconds = ends.profiling - time.monotonic()
+    done = profile(store, where, curriculum.everything(), seconds, guide=curriculum)
+    outcome = tuning.learn(selector, where, ends.training, bool(done.problems))
+    selector.reload(where)
+    if busy := tuning.busy_warning(done):
+        warnings.warn(busy, KernelpickWarning, stacklevel=2)
+    model = outcome.model if outcome else selector.model(where)
+    assert model
+    return model.card
 
 
 def _checked(action: str, problems: Any) -> list[Problem]:

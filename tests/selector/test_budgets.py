@@ -25,6 +25,7 @@ from kernelpick.selector.training.curriculum import Curriculum
 from kernelpick.selector.training.dataset import datasets
 from kernelpick.selector.training.promotion import submit
 from kernelpick.selector.training.scoring import picks_of
+from kernelpick.selector.training.versions import kernel_versions
 from kernelpick.selector.workloads.sampler import ProfilingTask
 
 HOST = registry.backend("cpu").device()
@@ -96,7 +97,7 @@ class Clock:
     def __exit__(self, *_):
         pass
 
-    def measure(self, problem, kernels, patience_s, deadline):
+    def measure(self, problem, kernels, *limits):
         self.asked.append(kernels)
         return [timing(k.name, self.slowdown * k.estimate_ms(problem, VNNI)) for k in kernels]
 
@@ -356,5 +357,7 @@ def test_a_model_of_this_device_is_its_own_whatever_capabilities_it_lists(
     cli, store, model_scoring
 ):
     described_then = dataclasses.replace(HOST, capabilities=() if HOST.capabilities else ("x",))
-    store.add_model(HOST, model_scoring(described_then, {FULL: 0.5}).to_bytes())
+    model = model_scoring(described_then, {FULL: 0.5})
+    model.card["kernels"] = kernel_versions(HOST)
+    store.add_model(HOST, model.to_bytes())
     assert cli("tune", "--if-needed", "--budget", 0.01) == f"{HOST.name} has a model.\n"

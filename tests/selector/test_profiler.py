@@ -37,7 +37,7 @@ class Scripted:
     def __exit__(self, *_):
         pass
 
-    def measure(self, problem, kernels, patience_s, deadline):
+    def measure(self, problem, kernels, *limits):
         self.asked.append((problem, [k.name for k in kernels]))
         spread = next(self.spreads)
         return [Timing(k.name, k.version, 1.0 + i, 0, spread, 5) for i, k in enumerate(kernels)]
@@ -88,6 +88,13 @@ def test_a_hopeless_kernel_is_dropped_early(here):
     quick, dropped = measure(PRODUCT, here, [kernel("quick", np.matmul), slow])
     assert dropped.time_ms >= 250
     assert dropped.repeats <= 2 < quick.repeats
+
+
+@pytest.mark.parametrize(("ms", "repeats"), [(5.0, 3), (500.0, 1)])
+def test_a_race_without_an_allowance_takes_the_fewest_repeats(here, monkeypatch, ms, repeats):
+    monkeypatch.setattr(type(registry.backend("cpu")), "stopwatch", lambda *_: lambda calls: ms)
+    kernels = [kernel(name, np.matmul) for name in "ab"]
+    assert [row.repeats for row in measure(PRODUCT, here, kernels, allowance_ms=0)] == [repeats] * 2
 
 
 def test_a_crash_or_a_hang_costs_one_kernel(store, here):

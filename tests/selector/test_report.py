@@ -101,7 +101,7 @@ def test_it_says_whose_figures_these_are_and_what_the_model_had_seen(here):
 
 
 def test_the_terminals_card_also_says_what_the_model_had_seen(here, capsys):
-    card = {"problems": 9, "tested": 9, "ops": {}, "best_single_kernel": "a"}
+    card = {"problems": 99, "tested": 99, "ops": {}, "best_single_kernel": "a"}
     for device, lenders, warns in ((here, ["x"], True), (here, [], False), (FAR, ["x"], False)):
         print_card(device, card | {"started_from": lenders})
         assert ("x, which may have seen the held-out" in capsys.readouterr().out) == warns

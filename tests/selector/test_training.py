@@ -13,11 +13,12 @@ from kernelpick.selector.training import card, student, trainer
 from kernelpick.selector.training.active_learning import most_informative
 from kernelpick.selector.training.dataset import datasets, describe, layer_of
 from kernelpick.selector.training.gaussian import GaussianProcess
-from kernelpick.selector.training.promotion import retrain, roll_back, submit
+from kernelpick.selector.training.promotion import retrain, submit
 from kernelpick.selector.training.replay import replay
 from kernelpick.selector.training.scoring import Picks, picks_of, splits
 from kernelpick.selector.training.teacher import teacher_for
 from kernelpick.selector.training.transfer import OtherDeviceModel
+from kernelpick.selector.training.versions import roll_back
 
 
 @pytest.fixture

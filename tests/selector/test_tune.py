@@ -21,8 +21,7 @@ def test_from_a_workload_to_a_shipped_model(cli, here, tmp_path, monkeypatch):
     workload.write_text("op,n,c,h,w,k,r,s,count\n" + rows)
     assert "Measured on 4 of 4 problems" in cli("profile", workload, "--budget", 600)
     said = cli("tune", workload, "--budget", 0.01, "--if-needed")
-    for words in ("10th percentile", "top-1 accuracy", "best single kernel", "over the vendor"):
-        assert words in said
+    assert "too few for any figure" in said and "%" not in said
     assert "Version 1 is now in force" in said
     assert cli("tune", "--if-needed") == f"{here.name} has a model.\n"
     answers = json.loads(cli("select", workload, "--json"))

@@ -10,12 +10,12 @@ from kernelpick.kernels import registry
 from kernelpick.kernels.cpu.host import with_threads
 from kernelpick.kernels.devices import Device
 from kernelpick.kernels.operations import Conv2d, Matmul
+from kernelpick.selector.profiling.contention import SchedulerTimes
 from kernelpick.selector.profiling.measure import contenders
 from kernelpick.selector.profiling.worker import Worker
 from kernelpick.selector.store.database import Store
 from kernelpick.selector.store.demand import add_demand
-from kernelpick.selector.store.records import Timing, Timings
-from kernelpick.service.learning.contention import SchedulerTimes
+from kernelpick.selector.store.records import Timing, Timings, is_disturbed
 from kernelpick.service.learning.learner import Learner, UndisturbedWorker
 from kernelpick.service.learning.run_lock import RunLock
 from kernelpick.service.settings import Settings
@@ -119,10 +119,12 @@ def test_timings_taken_beside_busy_processes_are_discarded(tmp_path):
             with busy:
                 busy.stdout.readline()
                 rows = measured_by(worker)
+                marked = measured_by(super(UndisturbedWorker, worker))  # As a tune gets them.
                 busy.kill()
     finally:
         os.sched_setaffinity(0, cpus)
     assert rows == []
+    assert is_disturbed(marked)
 
 
 @pytest.mark.parametrize(("waited", "kept"), [(0, True), (100, True), (101, False)])

@@ -12,7 +12,8 @@ from ..kernels.errors import DataError, DeviceError
 from ..kernels.operations import problem_from_dict
 from ..kernels.problems import Problem
 from ..selector.choosing.dispatch import Selector
-from ..selector.text.figures import card_columns, card_rows, held_out_caveat
+from ..selector.text.figures import FEW, card_columns, card_rows, held_out_caveat
+from ..selector.text.verdict import verdict_lines
 from ._output import echo, print_table
 from .workload import read_workloads, require_problems
 
@@ -64,9 +65,11 @@ def timed_device(selector: Selector, name: str | None) -> Device:
 
 
 def print_card(device: Device, card: Mapping[str, Any]) -> None:
+    for line in verdict_lines(device.name, card):
+        echo(line)
     echo(f"Report card of {device.name}, trained on {card['problems']:,} problems")
-    if not card["tested"]:
-        echo("There are too few layers to hold any out.")
+    if card["tested"] < FEW:
+        echo(f"Fewer than {FEW} could be held out, which is too few for any figure.")
         return
     columns = card_columns(card)
     print_table(["", *columns], card_rows(list(columns.values())), range(1, len(columns) + 1))
@@ -78,6 +81,9 @@ def print_card(device: Device, card: Mapping[str, Any]) -> None:
 
 
 def print_outcome(outcome: "Outcome") -> None:
-    print_card(outcome.model.device, outcome.model.card)
+    model = outcome.model
     verdict = "is now in force" if outcome.promoted else "is stored, but the old model stays"
-    echo(f"Version {outcome.version} {verdict}: {outcome.reason}.")
+    # A card's own verdict gives the figures of a model that passed.
+    reason = "" if outcome.promoted and "verdict" in model.card else f": {outcome.reason}"
+    echo(f"Version {outcome.version} {verdict}{reason}.")
+    print_card(model.device, model.card)

@@ -1,15 +1,17 @@
-"""`kernelpick models`, `rollback` and `ship`."""
+"""`kernelpick models`, `rollback`, `reset` and `ship`."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from ..kernels.devices import Device
 from ..kernels.errors import DataError
 from ..selector.choosing.dispatch import Selector
 from ..selector.models import shipped
 from ..selector.models.model import Model
 from ..selector.text.figures import shown
+from ..selector.text.terminal import printable
 from ._output import echo, print_json, print_table
 from ._shared import AsJson, DeviceName, print_card, timed_device
 
@@ -56,15 +58,48 @@ def models(device: DeviceName = None, as_json: AsJson = False) -> None:
 
 @app.command()
 def rollback(
-    version: Annotated[int | None, typer.Argument(show_default="the one in force before")] = None,
+    version: Annotated[
+        int | None,
+        typer.Argument(
+            help="0 for the shipped or borrowed model.", show_default="the one in force before"
+        ),
+    ] = None,
     device: DeviceName = None,
 ) -> None:
-    """Put another stored version of a device's model in force."""
-    from ..selector.training.promotion import roll_back
+    """Put another stored version of a device's model in force, or go back to the shipped one."""
+    from ..selector.training.versions import NONE, roll_back
 
     selector = Selector()
-    name = timed_device(selector, device).name
-    echo(f"Version {roll_back(selector.store(), name, version)} is now in force for {name}.")
+    where = timed_device(selector, device)
+    if (version := roll_back(selector.store(), where.name, version)) != NONE:
+        echo(f"Version {version} is now in force for {where.name}.")
+        return
+    echo(f"{_what_answers(selector, where)} Its timings still answer for their own problems.")
+
+
+@app.command()
+def reset(
+    device: DeviceName = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False,
+) -> None:
+    """Undo all tuning of a device: remove its timings and models. Its pins and rules stay."""
+    selector = Selector()
+    where = selector.device(device)
+    if not yes:
+        question = f"Remove all timings and models of {where.name}, for good?"
+        typer.confirm(printable(question), abort=True, err=True)
+    removed = selector.store().reset(where.name)
+    echo(f"Removed {removed['timings']:,} timings and {removed['models']:,} models.")
+    echo(_what_answers(selector, where))
+
+
+def _what_answers(selector: Selector, device: Device) -> str:
+    selector.reload(device)
+    if not (model := selector.model(device)):
+        return f"{device.name} now has no model."
+    if model.device.name == device.name:
+        return f"The shipped model is now in force for {device.name}."
+    return f"The model of {model.device.name} is now in force for {device.name}."
 
 
 @app.command(hidden=True)

@@ -64,22 +64,22 @@ def report(
 ) -> None:
     """Write one self-contained HTML page on the model in force and the timings behind it."""
     from ..selector.report.page import render
-    from ..selector.training.baselines import learning_curve
-    from ..selector.training.promotion import stored_training_sets
-    from ..selector.training.trainer import train as train_model
-    from ..selector.training.trainer import training_sets
+    from ..selector.training.dataset import datasets
 
     selector = Selector()
     where = timed_device(selector, device)
-    model = selector.model(where)
+    model, curve = selector.model(where), []
     with replacing(output) as file:
-        if model and not selector.state(where).timings and (timings := shipped.timings(model)):
-            sets = training_sets(timings)
+        stored = selector.store().timings(model.device.name if model else where.name)
+        if model and "verdict" in model.card:
+            curve = model.card["verdict"].get("curve", [])
+        elif model and (model.device.name != where.name or not stored.rows):
+            # The page describes a model that came from elsewhere, by the timings behind that.
+            stored = shipped.timings(model) or stored
         else:
-            sets = stored_training_sets(selector.store(), where.name, use_prior=False)
-            if not model or model.device.name != where.name:
-                model = train_model(sets)
-        file.write(
-            render(model, [training_set.data for training_set in sets], learning_curve(sets), where)
-        )
+            from ..selector.training import baselines, promotion, trainer
+
+            sets = promotion.stored_training_sets(selector.store(), where.name, use_prior=False)
+            model, curve = model or trainer.train(sets), baselines.learning_curve(sets)
+        file.write(render(model, list(datasets(stored).values()), curve, where))
     echo_written(f"Wrote {output}", output)

@@ -1,10 +1,12 @@
 """`kernelpick tune` and `profile`."""
 
 import contextlib
+import functools
 import itertools
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 from rich import progress as bars
@@ -16,6 +18,7 @@ from ..kernels.errors import NoKernelError
 from ..kernels.problems import Problem
 from ..selector.choosing.choice import Choice
 from ..selector.choosing.dispatch import Selector
+from ..selector.choosing.state import existing_store
 from ..selector.store.records import times_of
 from ..selector.text.terminal import printable
 from ..selector.training.gain import gain_over_default, gain_over_vendor
@@ -24,7 +27,7 @@ from ._shared import DeviceName, print_outcome, read_problems
 from .workload import Layout, Sizes
 
 if TYPE_CHECKING:
-    from ..selector.profiling.profiler import Progress, Shortlist
+    from ..selector.profiling.profiler import Progress
     from ..selector.workloads.sampler import ProfilingTask
 
 app = typer.Typer()
@@ -40,6 +43,10 @@ Cluster = Annotated[
 MaxError = Annotated[
     float | None, typer.Option(help="The error budget that the workload will run with.")
 ]
+Retime = Annotated[
+    bool,
+    typer.Option("--retime", help="Time the stored problems again, and replace their timings."),
+]
 
 _MOST_NAMED = 5
 
@@ -50,29 +57,35 @@ def tune(
     budget: Budget = 60,
     device: DeviceName = None,
     if_needed: Annotated[
-        bool, typer.Option("--if-needed", help="Do nothing if the device has a model of its own.")
+        bool,
+        typer.Option("--if-needed", help="Do nothing if the device is tuned for today's kernels."),
     ] = False,
     seed: Seed = 0,
     ray: Cluster = None,
     size: Sizes = None,
     layout: Layout = None,
     max_error: MaxError = None,
+    retime: Retime = False,
 ) -> None:
-    """Profile this device, train its model, and print the report card."""
+    """Time kernels on this device, refine its model, and say what that gained."""
+    from ..selector.profiling.tuning import Schedule, learn
+
     limits = Constraints(max_error=max_error)
     selector, calls = Selector(), read_problems(workloads or [], size, layout)
-    model = selector.model(device) if if_needed else None
-    if model and model.device.name == selector.device(device).name:
-        echo(f"{model.device.name} has a model.")
+    if if_needed and not _needs_tune(selector, selector.device(device)):
         return
-    from ..selector.profiling.tuning import profiling_share
-    from ..selector.training.promotion import retrain
-
-    seconds = profiling_share(budget)
-    for timed in _profile(selector, device, calls, limits, seconds, seed, ray, suites=True):
+    ends = Schedule.of(budget, refines=not ray and bool(selector.model(device)))
+    how = _Profiling(calls, limits, ends.profiling, seed, retime, suites=True, quick=True)
+    for timed, progress in _profile(selector, device, ray, how).items():
         with Console(stderr=True).status("Training"):
-            outcome = retrain(selector.store(), timed.name)
-        print_outcome(outcome)
+            outcome = learn(selector, timed, ends.training, bool(progress.problems))
+        if outcome:
+            print_outcome(outcome)
+        else:
+            echo(
+                "The model in force stays: too little was timed to improve on it. "
+                "A longer tune on an idle machine would pay."
+            )
         _print_gain(selector, timed, calls, limits)
 
 
@@ -86,56 +99,78 @@ def profile(
     size: Sizes = None,
     layout: Layout = None,
     max_error: MaxError = None,
+    retime: Retime = False,
 ) -> None:
     """Check and time kernels: on a workload, or else on the built-in suites."""
     from ..selector.profiling.tuning import check_budget
 
     limits = Constraints(max_error=max_error)
     selector, calls = Selector(), read_problems(workloads or [], size, layout)
-    for timed in _profile(
-        selector, device, calls, limits, check_budget(budget), seed, ray, suites=not calls
-    ):
+    deadline = time.monotonic() + check_budget(budget)
+    how = _Profiling(calls, limits, deadline, seed, retime, suites=not calls, quick=False)
+    for timed in _profile(selector, device, ray, how):
         _print_gain(selector, timed, calls, limits)
 
 
+def _needs_tune(selector: Selector, device: Device) -> bool:
+    """Says why, or why not, unless the device has never been tuned."""
+    from ..selector.training.versions import unmet_kernels
+
+    unmet = unmet_kernels(existing_store(selector.location), device, selector.model(device))
+    if unmet:
+        echo(f"{len(unmet):,} kernels are new to its model or have changed, such as {unmet[0]}.")
+    elif unmet is not None:
+        echo(f"{device.name} has a model.")
+    return unmet != []
+
+
+class _Profiling(NamedTuple):
+    """What `Curriculum` takes, and whether the suites follow the workload."""
+
+    calls: Mapping[Problem, int]
+    limits: Constraints
+    deadline: float
+    seed: int
+    retime: bool
+    suites: bool
+    quick: bool
+
+
 def _profile(
-    selector: Selector,
-    device: str | None,
-    calls: Mapping[Problem, int],
-    limits: Constraints,
-    seconds: float,
-    seed: int,
-    ray: str | None,
-    suites: bool,
-) -> list[Device]:
+    selector: Selector, device: str | None, ray: str | None, how: _Profiling
+) -> dict[Device, "Progress"]:
     from ..selector.profiling.profiler import profile
     from ..selector.profiling.tuning import local_device
     from ..selector.training.curriculum import Curriculum
 
     store = selector.store()
 
+    @functools.cache
+    def curriculum(where: Device) -> Curriculum:
+        common = selector, where, how.calls, how.seed, how.limits, how.deadline
+        return Curriculum(*common, quick=how.quick, retime=how.retime)
+
     def tasks_for(where: Device) -> Iterable["ProfilingTask"]:
-        curriculum = Curriculum(selector, where, calls, seed, limits)
-        return curriculum.everything() if suites else curriculum.workload()
+        return curriculum(where).everything() if how.suites else curriculum(where).workload()
 
-    def shortlist(where: Device) -> "Shortlist":
-        return Curriculum(selector, where, calls).shortlist
-
+    seconds = how.deadline - time.monotonic()
     if ray:
         from ..selector.profiling.cluster import profile_on_cluster
 
         with _progress_bar("the cluster", seconds) as report:
             results = profile_on_cluster(
-                ray, store, device or "cpu", tasks_for, seconds, report, shortlist
+                ray, store, device or "cpu", tasks_for, seconds, report, curriculum
             )
     else:
         here = local_device(selector, device)
         with _progress_bar(here.name, seconds) as report:
-            done = profile(store, here, tasks_for(here), seconds, report, shortlist=shortlist(here))
+            done = profile(store, here, tasks_for(here), seconds, report, guide=curriculum(here))
         results = {here: done}
     for where, progress in results.items():
+        cause = "it would not end within the budget"
+        progress.passed_over += [(problem, cause) for problem in curriculum(where).too_large]
         _print_progress(where, progress)
-    return list(results)
+    return results
 
 
 @contextlib.contextmanager
@@ -146,7 +181,7 @@ def _progress_bar(name: str, seconds: float) -> Iterator[Callable[["Progress"], 
     )
     columns = title, bars.BarColumn(), bars.TaskProgressColumn(), count
     with bars.Progress(*columns, console=Console(stderr=True), auto_refresh=False) as bar:
-        task = bar.add_task(printable(f"Profiling {name}"), total=seconds, count="")
+        task = bar.add_task(printable(f"Profiling {name}"), total=max(seconds, 1e-3), count="")
 
         def report(progress: "Progress") -> None:
             left = math.ceil(max(0, seconds - progress.elapsed_s))
@@ -162,6 +197,10 @@ def _progress_bar(name: str, seconds: float) -> Iterator[Callable[["Progress"], 
 
 
 def _print_progress(device: Device, progress: "Progress") -> None:
+    from ..selector.profiling.tuning import busy_warning
+
+    if busy := busy_warning(progress):
+        echo(f"kernelpick: warning: {busy}", err=True)
     echo(
         f"Stored {progress.timings:,} timings of {progress.problems:,} problems on {device.name} "
         f"in {progress.elapsed_s:.0f} s."

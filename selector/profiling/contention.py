@@ -9,6 +9,8 @@ from typing import NamedTuple
 from ...kernels.affinity import allowed_cpus
 
 _SAMPLE_S = 0.25
+MAX_CONTENTION = 0.1
+"""Timings are disturbed if their threads waited for a CPU for more than this share of the time."""
 
 
 def free_cpus() -> float:
