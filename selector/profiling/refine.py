@@ -41,16 +41,20 @@ def refine(
         if doubt(choose()) > SURE:  # Another thread may have been first.
             ranked = choose(explain=True)
             names = [ranked.kernel, *(other.kernel for other in ranked.alternatives)][:TOP]
-            names += _favourite(select, problem, device)
+            names += _favourites(select, problem, device)
             kernels = [registry.kernel(name) for name in dict.fromkeys(names)]
             record(device, problem, measure(problem, device, kernels))
     return choose()
 
 
-def _favourite(select: Callable[..., Choice], problem: Problem, device: Device) -> list[str]:
-    """The timings will answer callers without constraints too, so their kernel must take part."""
+def _favourites(select: Callable[..., Choice], problem: Problem, device: Device) -> list[str]:
+    """The timings will answer callers without constraints too, so their kernel must take part.
+    So must the one with the best estimate, or the race may pass for one older than that kernel."""
     try:
-        choice = select(problem, device)
+        choice = select(problem, device, explain=True)
     except NoKernelError:
         return []
-    return [] if choice.source == "measured" else [choice.kernel]
+    if choice.source == "measured":
+        return []
+    kernels = [registry.kernel(each.kernel) for each in (choice, *choice.alternatives)]
+    return [choice.kernel, min(kernels, key=lambda k: k.estimate_ms(problem, device)).name]

@@ -31,6 +31,7 @@ from .measure import measure
 _PROGRESS = struct.Struct("qq")
 _NO_KERNEL = -1
 _POLL_S = 0.25
+_FROZEN_S = 5.0  # Between two polls. The job was paused, as a container can be: no kernel hung.
 _SUSPECT = 0.2  # Of the patience. A step that has taken this long may have hung.
 _SETUP_S = 300.0  # For a step that runs no kernel: starting up, or making operands.
 _THREAD_VARIABLES = (
@@ -100,12 +101,12 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             ) from error
         self._process = self._process or self._start()
         _PROGRESS.pack_into(self._progress, 0, 0, _NO_KERNEL)
-        last, since = (0, _NO_KERNEL), time.monotonic()
+        last, since = (0, _NO_KERNEL), (now := time.monotonic())
         try:
             self._pipe.send_bytes(request)
             while not self._pipe.poll(_POLL_S):
-                now, progress = time.monotonic(), _PROGRESS.unpack(self._progress)
-                if progress != last:
+                before, now, progress = now, time.monotonic(), _PROGRESS.unpack(self._progress)
+                if progress != last or now - before > _FROZEN_S:
                     last, since = progress, now
                 limit = _SETUP_S
                 if (index := progress[1]) != _NO_KERNEL:

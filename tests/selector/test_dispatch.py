@@ -123,6 +123,7 @@ def test_one_shot_counts_preparing_and_vendors_can_be_left_out(store, here, laye
         registry.kernel(names[0]): (2.0, 9.0),
         registry.kernel(names[1]): (3.0, 1.0),
     }
+    costs = dict.fromkeys(map(registry.kernel, kp.candidates(layer)), (4.0, 9.0)) | costs
     rows = [Timing(k.name, k.version, ms, prepare_ms=extra) for k, (ms, extra) in costs.items()]
     store.add([Timings(here, {layer: rows})])
     options = ({}, {"vendor": False}, {"one_shot": True})
