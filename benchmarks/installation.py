@@ -14,8 +14,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from timing import _wait_for_idle
-from turns import Timer, burst
+from turns import Timer, burst, wait_for_idle
 
 import kernelpick as kp
 
@@ -111,7 +110,7 @@ class _Subject:
     def ms(self) -> float:
         """One call of what was prepared last. The threads have stopped spinning when it returns."""
         ms = self._timer()
-        _wait_for_idle()
+        wait_for_idle()
         return ms
 
 

@@ -3,11 +3,12 @@
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
-from timing import Call, _wait_for_idle
-
+Call = Callable[[], object]
 Timer = Callable[[], float]
+
+_SELF_WARMING_S = 0.3
 
 
 class Turns:
@@ -18,8 +19,15 @@ class Turns:
         shuffler = random.Random(0)
         for _ in range(count):
             for name in shuffler.sample(list(timers), len(timers)):
-                _wait_for_idle()
+                wait_for_idle()
                 self._times[name].append(timers[name]())
+
+    @classmethod
+    def of_calls(cls, calls: Mapping[str, Call], count: int = 7) -> "Turns":
+        return cls({name: burst(call) for name, call in calls.items()}, count)
+
+    def fastest(self, names: Iterable[str]) -> str:
+        return min(names, key=self.ms)
 
     def ms(self, name: str) -> float:
         return statistics.median(self._times[name])
@@ -31,14 +39,29 @@ class Turns:
 
 
 def burst(call: Call, seconds: float = 0.02) -> Timer:
-    """The median call of a burst. A first call, which wakes the threads, does not count."""
+    """The median call of a burst. A first call, which wakes the threads, counts only if it is so
+    long that waking them is nothing."""
+
+    def timed() -> float:
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
 
     def timer() -> float:
-        call()
-        times, end = [], time.perf_counter() + seconds
-        while (start := time.perf_counter()) < end or not times:
-            call()
-            times.append(time.perf_counter() - start)
+        first = timed()
+        times = [first if first > _SELF_WARMING_S else timed()]
+        end = time.perf_counter() + seconds - times[0]
+        while time.perf_counter() < end:
+            times.append(timed())
         return statistics.median(times) * 1e3
 
     return timer
+
+
+def wait_for_idle() -> None:
+    """Each library's threads spin for a while after a call, and would take a core from the next."""
+    for _ in range(30):
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.001:
+            return

@@ -12,6 +12,7 @@ import picks
 import timing
 import torch
 from torch.nn.functional import scaled_dot_product_attention
+from turns import Turns
 
 import kernelpick as kp
 
@@ -51,10 +52,10 @@ def compare(title: str, problem: kp.Attention, every: bool) -> float:
     options = {"is_causal": problem.causal, "enable_gqa": problem.query[1] != problem.key[1]}
     calls["PyTorch"] = partial(scaled_dot_product_attention, *inputs, **options)
     picks.expect_same(pick, calls[pick]().numpy(), calls["PyTorch"]().numpy())
-    times = timing.race(calls)
-    ratio = times["PyTorch"] / times[pick]
-    row = [title, picks.short(pick), times[pick], times["PyTorch"], ratio]
-    timing.print_row(row + [picks.ranking(times)] * every)
+    times = Turns.of_calls(calls)
+    ratio = times.gain(pick, "PyTorch")
+    row = [title, picks.short(pick), times.ms(pick), times.ms("PyTorch"), ratio]
+    timing.print_row(row + [picks.ranking(times.ms, names)] * every)
     return ratio
 
 

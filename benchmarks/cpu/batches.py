@@ -16,6 +16,7 @@ import picks
 # isort: split
 import timing
 import torch
+from turns import Turns
 
 import kernelpick as kp
 
@@ -52,15 +53,16 @@ def compare(size: int, dtype: str, megabytes: float, every: bool) -> tuple[float
     sink = (ctypes.c_float * 3)(0.5, 0.25, 0)
     calls["peak"] = partial(roofs.multiply_add, c_long(_STEPS), THREADS, sink)
     calls["stream"] = partial(roofs.stream, *pointers, c_size_t(c.nbytes), THREADS)
-    times = timing.race(calls, rounds=7, burst_s=0.02)
-    flops_per_ms = calls["peak"]() * 4 / itemsize / times["peak"]
+    times = Turns.of_calls(calls)
+    flops_per_ms = calls["peak"]() * 4 / itemsize / times.ms("peak")
     # Each contender moves the same bytes, so one that beats the plain stream sets the bandwidth.
-    streamed = min(ms for name, ms in times.items() if name != "peak")
+    streamed = min(times.ms(name) for name in calls if name != "peak")
     roof = max(streamed, problem.flops / flops_per_ms)
-    theirs = [times["NumPy"], times["torch"], min(times["LIBXSMM/0"], times["LIBXSMM/1"]), roof]
-    ratios = min(theirs[:2]) / times[pick], theirs[2] / times[pick], roof / times[pick]
-    row = [size, batch, picks.short(pick), times[pick], *theirs, *ratios]
-    timing.print_row(row + [picks.ranking(times)] * every)
+    theirs = ["NumPy", "torch", times.fastest(("LIBXSMM/0", "LIBXSMM/1"))]
+    rivals = times.fastest(theirs[:2]), theirs[2]
+    ratios = times.gain(pick, rivals[0]), times.gain(pick, rivals[1]), roof / times.ms(pick)
+    row = [size, batch, picks.short(pick), *map(times.ms, (pick, *theirs)), roof, *ratios]
+    timing.print_row(row + [picks.ranking(times.ms, names)] * every)
     return ratios
 
 

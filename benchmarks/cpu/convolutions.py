@@ -11,6 +11,7 @@ import picks
 # isort: split
 import peers
 import timing
+from turns import Turns
 
 import kernelpick as kp
 
@@ -71,11 +72,11 @@ def compare(problem: kp.Conv2d, every: bool) -> tuple[float, float]:
     expected = ours[pick]()
     for name, call in theirs.items():
         picks.expect_same(name, call()(), expected)
-    times = timing.race(ours | theirs, rounds=7, burst_s=0.02)
-    best = [min(times[n] for n in theirs if n.startswith(p)) for p in (*FIRST_THREE, "ncnn")]
-    ratios = min(best[:3]) / times[pick], best[3] / times[pick]
-    row = [picks.describe(problem), picks.short(pick), times[pick], *best, *ratios]
-    timing.print_row(row + [picks.ranking(times)] * every)
+    times = Turns.of_calls(ours | theirs)
+    best = [times.fastest(n for n in theirs if n.startswith(p)) for p in (*FIRST_THREE, "ncnn")]
+    ratios = times.gain(pick, times.fastest(best[:3])), times.gain(pick, best[3])
+    row = [picks.describe(problem), picks.short(pick), *map(times.ms, (pick, *best)), *ratios]
+    timing.print_row(row + [picks.ranking(times.ms, names)] * every)
     return ratios
 
 

@@ -11,6 +11,7 @@ import picks
 
 # isort: split
 import timing
+from turns import Turns
 
 import kernelpick as kp
 from kernelpick.kernels import registry
@@ -32,11 +33,12 @@ def compare(problem: kp.Conv2d) -> tuple[float, float]:
         "nchw": partial(kp.plan(planar, weight, bias, PEER), x.copy(order="C")),
     }
     picks.expect_same(pick, calls[pick](), calls["nchw"]())
-    times = timing.race(calls, rounds=3)
-    theirs = min(times["nhwc"], times["nchw"])
+    times = Turns.of_calls(calls, 5)
+    theirs = times.fastest(("nhwc", "nchw"))
+    gain = times.gain(pick, theirs)
     spaces = [registry.kernel(name).workspace(problem, picks.HOST) / 1e6 for name in (pick, PEER)]
-    timing.print_row([picks.describe(problem), times[pick], theirs, theirs / times[pick], *spaces])
-    return theirs / times[pick], spaces[1] / spaces[0]
+    timing.print_row([picks.describe(problem), times.ms(pick), times.ms(theirs), gain, *spaces])
+    return gain, spaces[1] / spaces[0]
 
 
 def main() -> None:

@@ -25,7 +25,7 @@ def main() -> None:
     networks = [NETWORKS[name] for name in NAMES.split()]
     layers = list(dict.fromkeys(p for each in networks for p in each.layers(1, each.sizes[0])))
     print(f"{len(layers)} layers, with {picks.HOST.isa}")
-    timing.print_header("threads", "layers on fewer", "median imbalance", "worst", "most MiB")
+    timing.print_header("threads", "layers on fewer", "median imbalance", "over 1.5", "most MiB")
     selector, missed = Selector(None), False
     for threads in (16, 64, 128):
         device = with_threads(picks.HOST, threads)
@@ -34,7 +34,8 @@ def main() -> None:
         imbalances = [each.imbalance for each in counted]
         median, most = statistics.median(imbalances), max(each.workspace for each in counted)
         fewer = sum(each.threads < threads for each in counted)
-        timing.print_row([threads, fewer, median, max(imbalances), most >> 20])
+        uneven = sum(each > 1.5 for each in imbalances)
+        timing.print_row([threads, fewer, median, uneven, most >> 20])
         missed |= median > MOST_IMBALANCE or most > MOST_WORKSPACE
     raise SystemExit(missed)
 

@@ -6,6 +6,7 @@ Import it before torch, whose MKL it frees. It also puts `timing` and `peers` on
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterable
 from ctypes import CDLL, RTLD_GLOBAL
 from pathlib import Path
 
@@ -71,8 +72,8 @@ def short(kernel: str) -> str:
     return kernel.removeprefix("cpu.")
 
 
-def ranking(times: dict[str, float]) -> str:
-    ours = sorted((ms, short(name)) for name, ms in times.items() if name.startswith("cpu."))
+def ranking(ms_of: Callable[[str], float], kernels: Iterable[str]) -> str:
+    ours = sorted((ms_of(name), short(name)) for name in kernels)
     return ", ".join(f"{name} {ms:.3g}" for ms, name in ours[:6])
 
 

@@ -12,9 +12,11 @@ import picks
 # isort: split
 import timing
 import torch
+from turns import Turns
 
 import kernelpick as kp
 
+PEERS = ("OpenBLAS", "MKL")
 TARGETS = {4096: 1.1, 8192: 1.2}
 SUITES = {
     "large": [kp.Matmul(n, n, n) for n in (1024, 2048, *TARGETS)],
@@ -32,11 +34,11 @@ def compare(problem: kp.Matmul, every: bool) -> float:
     picks.expect_same(pick, calls[pick]()[-64:], a[-64:] @ b)
     calls["OpenBLAS"] = partial(np.matmul, a, b, out=c)
     calls["MKL"] = partial(torch.mm, *map(torch.from_numpy, (a, b)), out=torch.from_numpy(c))
-    times = timing.race(calls, rounds=3)
-    ratio = min(times["OpenBLAS"], times["MKL"]) / times[pick]
+    times = Turns.of_calls(calls, 3 if problem.flops > 1e12 else 7)
+    ratio = times.gain(pick, times.fastest(PEERS))
     title = f"{m}x{n}x{k}" + ", b transposed" * problem.trans_b
-    row = [title, picks.short(pick), times[pick], times["OpenBLAS"], times["MKL"], ratio]
-    timing.print_row(row + [picks.ranking(times)] * every)
+    row = [title, picks.short(pick), *map(times.ms, (pick, *PEERS)), ratio]
+    timing.print_row(row + [picks.ranking(times.ms, names)] * every)
     return ratio
 
 
@@ -47,7 +49,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(picks.HOST.threads)
     print(f"{picks.HOST.name}; {picks.blas()}")
-    timing.print_header("m x n x k", "pick", "ours, ms", "OpenBLAS", "MKL", "over both")
+    timing.print_header("m x n x k", "pick", "ours, ms", *PEERS, "over both")
     ratios = {problem.m: compare(problem, options.every) for problem in SUITES[options.suite]}
     met = [
         timing.report_target(f"N = {n}", [ratios[n]], TARGETS[n]) for n in ratios if n in TARGETS

@@ -10,6 +10,7 @@ import picks
 
 # isort: split
 import timing
+from turns import Turns
 
 import kernelpick as kp
 from kernelpick.kernels import registry
@@ -33,9 +34,10 @@ def overhead() -> float:
     for name, problem in (("layer", layer), ("tiny", tiny)):
         x, weight, bias = picks.conv_operands(problem)
         calls[name] = partial(kp.plan(problem, weight, bias, picks.own_pick(problem)), x)
-    times = timing.race(calls, rounds=9)
-    share = times["tiny"] / times["layer"]
-    print(f"{times['tiny'] * 1e3:.1f} µs: {share:.1%} of {picks.describe(layer)}; target under 2%")
+    times = Turns.of_calls(calls)
+    share = times.gain("layer", "tiny")
+    micros = times.ms("tiny") * 1e3
+    print(f"{micros:.1f} µs: {share:.1%} of {picks.describe(layer)}; target under 2%")
     return share
 
 
@@ -56,9 +58,9 @@ def growth(problem: kp.Conv2d | kp.Matmul) -> float:
             calls[name] = partial(kp.plan(p, weight, bias, pick), x, out)
         else:
             calls[name] = partial(kp.plan(p, kernel=pick), *map(picks.random, [p.output] * 3))
-    times = timing.race(calls)
-    factors = times["large"] / times["small"], spaces[1] / max(spaces[0], 1)
-    timing.print_row([title, times["small"], times["large"], factors[0], *spaces])
+    times = Turns.of_calls(calls)
+    factors = times.gain("small", "large"), spaces[1] / max(spaces[0], 1)
+    timing.print_row([title, times.ms("small"), times.ms("large"), factors[0], *spaces])
     return max(factors)
 
 

@@ -1,9 +1,9 @@
-"""Mobile networks, transformers, a detector and a decoder, against eager PyTorch and other engines.
+"""Whole models of every kind, against eager PyTorch and other engines.
 
-python benchmarks/models/every_kind.py [NETWORK…] [--batch N] [--compile] [--cache FOLDER]
+python benchmarks/models/every_kind.py [NETWORK…] [--batch N] [--compile] [--ncnn] [--cache FOLDER]
 
-In float32 the gain is over the fastest of eager PyTorch, ONNX Runtime, OpenVINO and, with
-`--compile`, torch.compile. With max_error=2e-3 it is over OpenVINO as it comes.
+In float32 the gain is over the fastest of eager PyTorch, ONNX Runtime, OpenVINO and, if asked for,
+torch.compile and ncnn. With max_error=2e-3 it is over OpenVINO as it comes.
 """
 
 import argparse
@@ -28,11 +28,15 @@ TARGETS = {
     **dict.fromkeys(("mobilenet_v2", "efficientnet_b0", "whisper"), (1.15, 1.0)),
     **dict.fromkeys(("minilm", "bert", "vit_b16"), (1.08, 1.0)),
     **dict.fromkeys(("resnet50", "detector"), (1.35, 1.2)),
+    "vgg16": (2.3, 2.2),
+    "unet": (1.8, 1.8),
+    "resnet18": (1.4, 1.4),
     "vocoder": (1.3, 1.15),
     "vae_decoder": (2.2, 1.9),
 }
 OURS, NARROW, AS_IT_COMES = "kernelpick", "max_error=2e-3", "OpenVINO as it comes"
-PEERS = ("eager", "torch.compile", "ONNX Runtime", "OpenVINO")
+PEERS = ("eager", "torch.compile", "ONNX Runtime", "OpenVINO", "ncnn")
+FOR_NCNN = ("vgg16", "unet", "resnet18", "resnet50", "mobilenet_v2")
 MOST_ERROR = {NARROW: 2e-2, AS_IT_COMES: 0.5}
 
 
@@ -48,6 +52,7 @@ def contenders(name: str, options: argparse.Namespace, cache: Path) -> dict[str,
     calls |= runtimes.eager(model, x) if x.ndim == 4 else {"eager": lambda: model(x)}
     calls |= runtimes.from_onnx(model, x, stem)
     calls |= runtimes.inductor(model, x) if options.compile else {}
+    calls |= runtimes.from_pnnx(model, x, cache / name) if options.ncnn and name in FOR_NCNN else {}
     wanted = model(x).numpy()
     for contender, call in calls.items():
         error = np.linalg.norm(np.asarray(call()) - wanted) / np.linalg.norm(wanted)
@@ -61,7 +66,7 @@ def measure(name: str, calls: dict[str, runtimes.Call], turns: int) -> bool:
     best = {}
     for contender in sorted(calls, key=times.ms, reverse=True):
         best[contender.partition("/")[0]] = contender
-    rival = min((best[peer] for peer in PEERS if peer in best), key=times.ms)
+    rival = times.fastest(best[peer] for peer in PEERS if peer in best)
     gains = times.gain(OURS, rival), times.gain(NARROW, AS_IT_COMES)
     met = [gain >= target for gain, target in zip(gains, TARGETS[name], strict=True)]
     verdicts = [
@@ -79,13 +84,14 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--compile", action="store_true", help="adds a minute for each network")
+    parser.add_argument("--ncnn", action="store_true")
     parser.add_argument("--cache", type=Path, help="keeps the peers' converted models")
     options = parser.parse_args()
     if unknown := set(options.networks) - set(NETWORKS):
         parser.error(f"there is no network named {min(unknown)}")
     met = True
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        cache = options.cache or Path(scratch)
+        cache = (options.cache or Path(scratch)).resolve()
         cache.mkdir(parents=True, exist_ok=True)
         print(f"Milliseconds a call at batch {options.batch}, {torch.get_num_threads()} threads")
         timing.print_header("network", OURS, *PEERS, "gain", NARROW, AS_IT_COMES, "gain")

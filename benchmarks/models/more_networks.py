@@ -184,7 +184,11 @@ NETWORKS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "bert": (lambda: bert(768, 12), (128,)),
     "vit_b16": (networks.VisionTransformer, (3, 224, 224)),
     "whisper": (whisper_encoder, (80, 3000)),
-    "resnet50": (networks.NETWORKS["resnet50"][0], (3, 224, 224)),
+    **{
+        name: (make, (3, edge, edge))
+        for name, (make, edge) in networks.NETWORKS.items()
+        if name in ("vgg16", "unet", "resnet18", "resnet50")
+    },
     "detector": (Detector, (3, 640, 640)),
     "vocoder": (Vocoder, (80, 100)),
     "vae_decoder": (vae_decoder, (4, 16, 16)),
