@@ -15,8 +15,8 @@ from torch import Tensor
 from ..kernels import plans
 from ..kernels.errors import KernelpickError, KernelpickWarning
 from ._arena import Arena
-from ._fusion import FusedOpSpec
 from ._operations import FusedOp
+from ._specs import FusedOpSpec
 from ._steps import SETTLE_AFTER as SETTLE_AFTER
 from ._steps import CallSite, Step
 from ._stretches import LayerCache, Stretch, StretchSpec, StretchStep

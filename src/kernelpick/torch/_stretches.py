@@ -16,11 +16,11 @@ from ..kernels.errors import DeviceError, KernelpickError, KernelpickWarning
 from . import _devices, _layouts, _ledger, _reasons
 from ._arena import Arena
 from ._blocks import Block, Wiring, find_blocks
-from ._fusion import FusedOpSpec
 from ._hosting import call_as, call_step
 from ._layers import Convolution
 from ._native_layers import Form, PlannedLayer
 from ._operations import FusedOp
+from ._specs import FusedOpSpec
 from ._steps import CallSite, Step
 
 LayerCache = weakref.WeakValueDictionary[Hashable, PlannedLayer]
