@@ -41,4 +41,7 @@ CONVOLUTIONS = {
     "two wide groups": Conv2d((2, 38, 9, 9), (46, 19, 3, 3), 1, 1, groups=2),
     "2x2": Conv2d((2, 18, 9, 13), (20, 18, 2, 2), padding="same"),
     "1x2": Conv2d((2, 18, 3, 15), (20, 18, 1, 2), padding=(0, 1)),
+    "three filters": Conv2d((2, 35, 5, 41), (3, 35, 3, 3), padding=1),
+    "two filters strided": Conv2d((1, 18, 6, 70), (2, 18, 2, 5), 2, (1, 4), (1, 2)),
+    "four channels to four": Conv2d((1, 4, 5, 37), (4, 4, 1, 1)),
 }
