@@ -1,6 +1,7 @@
 // Sums, means and a group norm's statistics, in one sweep. Short runs are summed in float32, and the
 // runs in float64. For a variance, each run is centred on its first element, so that a large mean
 // costs no digits.
+#include "core/pack.h"
 #include "graph/passes/row_sum.h"
 #include "graph/passes/table.h"
 
@@ -118,9 +119,59 @@ class ReductionRunner final : public Runner {
   Slot<double> sums_, squares_;
 };
 
+// Sums of so few terms that they are one run each, and go straight to the result.
+class ShortSumsRunner final : public Runner {
+ public:
+  static constexpr Index kLongest = 16;
+
+  ShortSumsRunner(const graph::Reduction& reduction, int threads)
+      : g(reduction), threads_(team_for(8.0 * g.outer * (g.length + 1) * g.inner, threads)) {}
+
+  Index workspace() const override { return 0; }
+
+  void run(const Tensor* inputs, const Tensor* outputs, std::byte*) const override {
+    const float* x = floats(inputs[0]);
+    float* y = floats(outputs[0]);
+    parallel(threads_, [&](int thread) {
+      const Range mine = share({0, g.outer * g.inner}, threads_, thread, kLanes<float>);
+      if (g.inner == 1) return sum_rows(mine, x, y);
+      for (Index at = mine.begin, count; at < mine.end; at += count) {
+        count = std::min(g.inner - at % g.inner, mine.end - at);
+        add_up(x + at / g.inner * g.length * g.inner + at % g.inner, g.inner, count, y + at);
+      }
+    });
+  }
+
+ private:
+  // Sums `count` columns, whose terms are `step` apart.
+  void add_up(const float* x, Index step, Index count, float* y) const {
+    const float divisor = g.op == Op::mean ? g.length : 1;
+    each_vector<float>(count, [&](Index column, auto part) KP_LAMBDA {
+      V sum{};
+      for (Index i = 0; i < g.length; ++i) sum += part.load(x + i * step + column);
+      part.store(y + column, sum / divisor);
+    });
+  }
+
+  // The rows are turned, so that each lane has one of its own.
+  void sum_rows(Range rows, const float* x, float* y) const {
+    constexpr Index kRows = 128;
+    alignas(kCacheLine) float turned[kLongest * kRows];
+    for (Index first = rows.begin; first < rows.end; first += kRows) {
+      const Index count = std::min(kRows, rows.end - first);
+      pack(turned, kRows, Operand<float>{x + first * g.length, g.length, true}, g.length, count, false);
+      add_up(turned, kRows, count, y + first);
+    }
+  }
+
+  graph::Reduction g;
+  int threads_;
+};
+
 }  // namespace
 
 std::unique_ptr<Runner> plan_reduction(const graph::Reduction& reduction, int threads) {
+  if (reduction.op != Op::group_norm && reduction.length <= ShortSumsRunner::kLongest) return std::make_unique<ShortSumsRunner>(reduction, threads);
   return std::make_unique<ReductionRunner>(reduction, threads);
 }
 

@@ -1,5 +1,6 @@
 // Layer norm, RMS norm and softmax: a few sweeps over each row, while it is in the cache.
 #include "core/curves.h"
+#include "core/pack.h"
 #include "graph/passes/row_sum.h"
 #include "graph/passes/table.h"
 
@@ -43,6 +44,27 @@ void softmax(const graph::Rows& g, const float* x, float* y) {
   each_vector<float>(g.width, [=](Index i, auto part) KP_LAMBDA { part.store(y + i, part.load(y + i) * gain - offset); });
 }
 
+// Rows that would fill at most a vector each are turned, so that each lane has a row of its own.
+void softmax_of_short_rows(const graph::Rows& g, Range rows, const float* x, float* y) {
+  constexpr Index L = kLanes<float>, kRows = 8 * L;
+  alignas(kCacheLine) float turned[L * kRows] = {};
+  for (Index first = rows.begin; first < rows.end; first += kRows) {
+    const Index count = std::min(kRows, rows.end - first), end = g.width * kRows;
+    pack(turned, kRows, Operand<float>{x + first * g.width, g.width, true}, g.width, count, false);
+    for (float* column = turned; column < turned + count; column += L) {
+      V largest = load(column), total{};
+      for (Index i = kRows; i < end; i += kRows) largest = load(column + i) > largest ? load(column + i) : largest;
+      for (Index i = 0; i < end; i += kRows) {
+        const V weight = curves::exp_of_negative(load(column + i) - largest);
+        store(column + i, weight), total += weight;
+      }
+      const V gain = 1.f / total;
+      for (Index i = 0; i < end; i += kRows) store(column + i, load(column + i) * gain);
+    }
+    pack(y + first * g.width, g.width, Operand<float>{turned, kRows, true}, count, g.width, false);
+  }
+}
+
 class RowsRunner final : public Runner {
  public:
   RowsRunner(const graph::Rows& rows, int threads)
@@ -54,6 +76,8 @@ class RowsRunner final : public Runner {
     const float *scale = g.inputs > 1 ? floats(inputs[1]) : nullptr, *shift = g.inputs > 2 ? floats(inputs[2]) : nullptr;
     parallel(threads_, [&](int thread) {
       const Range mine = share({0, g.count}, threads_, thread);
+      if (g.op == Op::softmax && g.width <= kLanes<float> && g.count >= kLanes<float>)
+        return softmax_of_short_rows(g, mine, floats(inputs[0]), floats(outputs[0]));
       for (Index at = mine.begin * g.width; at < mine.end * g.width; at += g.width) {
         if (is_norm()) normalize(g, floats(inputs[0]) + at, scale, shift, floats(outputs[0]) + at);
         else softmax(g, floats(inputs[0]) + at, floats(outputs[0]) + at);
