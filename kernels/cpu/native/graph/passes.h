@@ -41,11 +41,12 @@ struct Rows {
   double eps;
 };
 
-// Each pixel is a weighted sum, or the maximum, of others. The channels of both tensors are adjacent.
+// Each pixel is a weighted sum, or the maximum, of others.
 struct Resampling {
   Form x, result;          // (N, C, H, W) or (N, C, D, H, W).
   std::vector<Taps> taps;  // For each axis after the channels.
   bool maximum;
+  bool planar = false;     // Whether the elements of a row are adjacent in both tensors. Otherwise the channels are.
 };
 
 struct Passes {

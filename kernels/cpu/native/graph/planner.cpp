@@ -5,6 +5,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <utility>
 
 #include "kernels/cpu/native/graph/taps.h"
 
@@ -435,17 +436,45 @@ class Planner {
     const int axes = resampled_axes(node);
     require(int(x.shape.size()) == 2 + axes, "an image needs four axes, and a volume five");
     if (node.op == Op::adaptive_pool && sizes == Shape(axes, 1)) return reduce(Op::mean, x, axes == 2 ? Order{2, 3} : Order{2, 3, 4});
-    Resampling spec{{}, {}, {}, node.op == Op::max_pool || (node.op == Op::resample && node.integers[0])};
+    const bool maximum = node.op == Op::max_pool || (node.op == Op::resample && node.integers[0]);
+    std::vector<Taps> taps;
+    for (int axis = 0; axis < axes; ++axis) taps.push_back(taps_of(node, sizes, axis, x.shape[2 + axis]));
+    if (!is_quicker_in_two_passes(taps)) return resample(x, {{}, {}, std::move(taps), maximum});
+    std::vector<Taps> last_axis;
+    for (int axis = 0; axis < axes; ++axis) last_axis.push_back(unchanged(taps[axis].outputs()));
+    last_axis.back() = std::exchange(taps.back(), unchanged(x.shape.back()));
+    return resample(resample(x, {{}, {}, std::move(taps), maximum}), {{}, {}, std::move(last_axis), maximum});
+  }
+
+  // Whether the elements that a resampling's vectors hold are adjacent.
+  static bool suits_resampling(const Form& form, bool planar) {
+    const std::size_t axis = planar ? form.shape.size() - 1 : 1;
+    return form.shape[axis] == 1 || form.strides[axis] == 1;
+  }
+
+  // In elements that are moved, the idle lanes of vectors included. Starting a row costs about a vector.
+  static double resampling_price(const Form& x, const Form& result, bool planar) {
+    constexpr Index kVector = 16;
+    const Index along = planar ? result.shape.back() : result.shape[1];
+    const double lanes = double(round_up(along, kVector) + planar * kVector) / along;
+    return !suits_resampling(x, planar) * double(elements(x.shape)) + (!suits_resampling(result, planar) + lanes) * elements(result.shape);
+  }
+
+  Value& resample(Value& x, Resampling spec) {
     Shape shape = x.shape;
-    for (int axis = 0; axis < axes; ++axis) shape[2 + axis] = spec.taps.emplace_back(taps_of(node, sizes, axis, x.shape[2 + axis])).outputs();
-    const Order order = channels_last(shape.size());
-    return deferred(shape, order, [this, &x, spec, order, index = node_, op = node.op](const View& to) mutable {
-      const auto suits = [](const Form& form) { return form.shape[1] == 1 || form.strides[1] == 1; };
-      const View from = suits(likely(x)) ? stored(x) : stored(x, order);
-      const View result = suits(to) ? to : builder_.allocate(dense(to.shape, order));
+    for (std::size_t axis = 2; axis < shape.size(); ++axis) shape[axis] = spec.taps[axis - 2].outputs();
+    elements(shape);
+    const auto order = [rank = shape.size()](bool planar) { return planar ? row_major(rank) : channels_last(rank); };
+    const auto price = [&](bool planar) { return resampling_price(likely(x), dense(shape, order(planar)), planar); };
+    const bool stays_planar = suits_resampling(likely(x), true) && price(true) < price(false);
+    const char* name = name_of(graph_.nodes()[node_].op);
+    return deferred(shape, order(stays_planar), [this, &x, spec, order, name, node = node_](const View& to) mutable {
+      const bool planar = spec.planar = resampling_price(likely(x), to, true) < resampling_price(likely(x), to, false);
+      const View from = suits_resampling(likely(x), planar) ? stored(x) : stored(x, order(planar));
+      const View result = suits_resampling(to, planar) ? to : builder_.allocate(dense(to.shape, order(planar)));
       spec.x = from, spec.result = result;
-      builder_.add({index, name_of(op), passes_.resampling(spec, threads_), {from}, result});
-      if (!suits(to)) copy(index, result, to);
+      builder_.add({node, name, passes_.resampling(spec, threads_), {from}, result});
+      if (!suits_resampling(to, planar)) copy(node, result, to);
     });
   }
 

@@ -76,4 +76,21 @@ Taps taps_of(const Node& node, const Shape& sizes, int axis, Index size) {
   }
 }
 
+Taps unchanged(Index size) {
+  Taps made;
+  for (Index position = 0; position < size; ++position) made.taps.push_back({position, 1}), made.starts.push_back(position + 1);
+  return made;
+}
+
+bool is_quicker_in_two_passes(const std::vector<Taps>& axes) {
+  constexpr double kTapsWorthAPass = 6;
+  const auto window = [](const Taps& axis) { return double(axis.taps.size()) / axis.outputs(); };
+  double others = 1;
+  for (std::size_t axis = 0; axis + 1 < axes.size(); ++axis) others *= window(axes[axis]);
+  // The first pass works on every column of the input, of which each output has this many.
+  const Taps& last = axes.back();
+  const double columns = last.taps.empty() ? 1 : (last.taps.back().position + 1.0) / last.outputs();
+  return (others + kTapsWorthAPass) * std::max(columns, 1.0) + window(last) < others * window(last);
+}
+
 }  // namespace kp::graph

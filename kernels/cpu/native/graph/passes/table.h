@@ -10,6 +10,7 @@ std::unique_ptr<Runner> plan_chain(const graph::Chain&, int threads);
 std::unique_ptr<Runner> plan_reduction(const graph::Reduction&, int threads);
 std::unique_ptr<Runner> plan_rows(const graph::Rows&, int threads);
 std::unique_ptr<Runner> plan_resampling(const graph::Resampling&, int threads);
+std::unique_ptr<Runner> plan_planar_resampling(const graph::Resampling&, int threads);
 
 KP_INLINE float* floats(const Tensor& tensor) { return static_cast<float*>(tensor.data); }
 
