@@ -26,7 +26,7 @@ _ALIGN_FROM = 4096  # Elements. Below it, aligning costs more than split stores 
 class CpuBackend(Backend):
     name = "cpu"
     profile_max_flops = 2e10
-    profile_dtypes = ("float32",) * 13 + ("float64", "float16", "bfloat16")
+    profile_dtypes = ("float32",) * 15 + ("float16", "bfloat16") * 2 + ("float64",)
 
     def __init__(self, *kernels: Kernel[Any]) -> None:
         self._kernels = kernels

@@ -19,7 +19,12 @@ from ...training_data.networks import NETWORKS, im2win_layers
 BATCHES = (1, 2, 8, 32, 128)
 _MAX_BYTES_PER_FLOP_LIMIT = 0.01  # Memory-bound problems get a cap in proportion.
 _USUAL_COST = 0.02  # Of the most. A problem that costs no more is always taken.
+# Other kernels win once the operands outgrow the caches. So every tenth problem of a category costs
+# more than the usual, and is always taken up to four times that.
+_LARGE_EVERY, _LARGER = 10, 4
+_AS_IT_IS = 0.4  # Of a network's layers. The others are varied in size, layout and dtype.
 _REST = 10  # Turns.
+_DRAWS_FOR_LARGE = 100  # After so many, any size will do.
 _MOST_DRAWS = 10_000  # A category that gives nothing new in so many is spent.
 
 
@@ -57,23 +62,28 @@ def tasks(
     categories = [c for c in _categories(backend) if not op or c.operation is OPERATIONS[op]]
     turns = [(0.5 / category.share, index) for index, category in enumerate(categories)]
     heapq.heapify(turns)
+    taken = [0] * len(categories)
     while turns:
         due, index = heapq.heappop(turns)
         category = categories[index]
         usual = _USUAL_COST * size()
-        for _ in range(_MOST_DRAWS):
+        wants_large = taken[index] % _LARGE_EVERY == _LARGE_EVERY // 2
+        for draws in range(_MOST_DRAWS):
             try:
                 task = category.draw(backend, rng)
             except ProblemError:  # A varied filter no longer fits, say.
                 continue
             # A costly problem teaches no more than a cheap one, so it is taken less often.
             cost = _cost(task.problem, backend)
+            large = wants_large and draws < _DRAWS_FOR_LARGE
+            least, cheap = (usual, _LARGER * usual) if large else (0, usual)
             if (
                 task.problem not in seen
-                and 0 < cost <= min(1, usual / _USUAL_COST)
-                and rng.random() < usual / cost
+                and least < cost <= min(1, usual / _USUAL_COST)
+                and rng.random() < cheap / cost
             ):
                 seen.add(task.problem)
+                taken[index] += 1
                 heapq.heappush(turns, (due + 1 / category.share, index))
                 yield task
                 break
@@ -92,7 +102,7 @@ class _Category(NamedTuple):
 
     def draw(self, backend: Backend, rng: random.Random) -> ProfilingTask:
         task = rng.choice(self.layers) if self.layers else None
-        if task and rng.random() < 0.5:
+        if task and rng.random() < _AS_IT_IS:
             return task
         other = self.operation.arbitrary(rng, rng.choice(backend.profile_dtypes))
         if task is None:

@@ -43,7 +43,7 @@ class Conv2dOperation(Operation[Conv2d]):
     bias_axis = 1
     timed_options = ("bias",)
     shares = sampling.SHARES
-    arbitrary_share = 0
+    arbitrary_share = 12.0
     axes = ("output pixels, all images", "multiplications for each pixel")
 
     kind = staticmethod(sampling.kind)

@@ -18,6 +18,7 @@ SHARES = {
     "dilated": 1,
 }
 _FILTERS = [(1, 1), (3, 3)] * 5 + [(5, 5), (7, 7)] * 2 + [(1, 3), (3, 1), (1, 7), (7, 1), (0, 0)]
+_SIGNAL_TAPS = (3, 3, 5, 5, 7, 7, 9, 11, 11, 15, 31)
 
 
 def kind(problem: Conv2d) -> str:
@@ -73,18 +74,18 @@ def arbitrary(rng: random.Random, dtype: str) -> Conv2d:
     if style > 0.72:
         group_c = group_k = 1 if style > 0.86 else 2 ** rng.randint(1, 6)
         groups = max(2, size(5, 10) // group_c)
+    elif rng.random() < 0.1:  # As in a layer that gives an image or a mask.
+        group_k = rng.randint(1, 4)
+    height, width = side, rng.choice((side, side, size(2, 8)))
+    if rng.random() < 0.12:  # A signal.
+        r, s, height, width = 1, rng.choice(_SIGNAL_TAPS), 1, size(6, 13)
     stride = rng.choice((1, 1, 1, 1, 2, 2, max(r, s)))
     return Conv2d(
-        (
-            rng.choice((1, 1, size(0, 6))),
-            groups * group_c,
-            side,
-            rng.choice((side, side, size(2, 8))),
-        ),
+        (rng.choice((1, 1, size(0, 6))), groups * group_c, height, width),
         (groups * group_k, group_c, r, s),
         stride,
         "same" if rng.random() < 0.85 else "valid",
-        rng.randint(2, 6) if stride == 1 and r * s > 1 and rng.random() < 0.1 else 1,
+        size(1, 3.5) if stride == 1 and r * s > 1 and rng.random() < 0.15 else 1,
         groups,
         dtype,
         rng.choice(LAYOUTS),

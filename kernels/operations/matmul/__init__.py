@@ -32,6 +32,7 @@ class MatmulOperation(Operation[Matmul]):
     field_schemas = _FLAGS
     headline = "{m}\N{MULTIPLICATION SIGN}{k} · {k}\N{MULTIPLICATION SIGN}{n}"
     shares = sampling.SHARES
+    arbitrary_share = 15.0
     axes = ("elements of one result", "k")
 
     kind = staticmethod(sampling.kind)

@@ -10,9 +10,10 @@ SHARES = {
     "linear layer": 5,
     "batched, larger": 3,
     "batched, sides up to 64": 2,
-    "up to 16 rows or columns": 1,
+    "up to 16 rows or columns": 3,
 }
 _SIDES = {"tiny": (2, 12), "small": (8, 256), "any": (1, 16384), "large": (512, 16384)}
+_SIDES["skinny"] = (64, 8192)  # But for one side, which is at most 32.
 
 
 def kind(problem: Matmul) -> str:
@@ -38,10 +39,15 @@ def arbitrary(rng: random.Random, dtype: str) -> Matmul:
         drawn = rng.uniform(math.log2(low), math.log2(high))
         return round(2 ** (round(drawn) if rng.random() < 0.4 else drawn))
 
-    style = rng.choice(("tiny", "tiny", "small", "small", "any", "any", "large"))
+    style = rng.choice(
+        ("tiny", "tiny", "small", "small", "any", "any", "large", "skinny", "skinny")
+    )
     low, high = _SIDES[style]
     m, n, k = (size(low, high) for _ in range(3))
-    if style != "any" and rng.random() < 0.6:
+    if style == "skinny":
+        thin = size(1, 32)
+        m, n, k = rng.choice(((thin, n, k), (thin, n, k), (m, thin, k), (m, n, thin)))
+    elif style != "any" and rng.random() < 0.6:
         n = k = m
     batch = size(4, 65536) if high <= 256 else 1 if rng.random() < 0.8 else size(2, 32)
     trans_a, trans_b, constant_b = (rng.random() < chance for chance in (0.15, 0.25, 0.3))
