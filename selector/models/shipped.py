@@ -31,6 +31,12 @@ def timings(model: Model) -> Timings | None:
     return read_timing_files([path]).collected()[0]
 
 
+def recorded(root: Path) -> list[Timings]:
+    """Every device's timings in a checkout."""
+    paths = sorted((root / "training_data").glob(f"*{TIMINGS_SUFFIX}"))
+    return read_timing_files(paths).collected() if paths else []
+
+
 def write(root: Path, model: Model, timings: Timings) -> list[Path]:
     """Into a checkout: the model, its report card to read, and the timings."""
     name = device_name(model.device.name)

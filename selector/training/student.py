@@ -43,7 +43,10 @@ def needs_teacher(data: Dataset) -> bool:
 
 
 def fit_ranker(
-    data: Dataset, pool: ProblemTable | None = None, sources: Sequence[OtherDeviceModel] = ()
+    data: Dataset,
+    pool: ProblemTable | None = None,
+    sources: Sequence[OtherDeviceModel] = (),
+    peers: Sequence[Dataset] = (),
 ) -> Ranker:
     """A classifier whose label for each kernel is its score, so a mistake weighs what it loses.
 
@@ -54,7 +57,7 @@ def fit_ranker(
     if pool is None:
         applies = np.isfinite(data.times)
     else:
-        teacher = teacher_for(data, sources)
+        teacher = teacher_for(data, sources, peers)
         scores = np.where(np.isnan(scores), data.known_scores(), scores)
         scores = np.where(np.isnan(scores), teacher.scores(data), scores)
         taught = teacher.scores(pool)

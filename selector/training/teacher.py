@@ -17,6 +17,7 @@ from .transfer import OtherDeviceModel
 
 _MAX_PAIRS = 150_000
 _PRIOR_SHARE = 0.7
+_PEER_WEIGHT = 0.5  # Of another processor's timing, where the device's own has 1.
 _REACH = 4.0  # Times the most FLOPs that were timed. There, timings have no more say.
 _TIMED_KERNELS = 12  # Each costs a Gaussian process.
 
@@ -29,8 +30,11 @@ class Teacher(Protocol):
         """Scores by member of a committee, problem and kernel. They differ where data is thin."""
 
 
-def teacher_for(data: Dataset, sources: Sequence[OtherDeviceModel]) -> Teacher:
-    return (_Ensemble if data.device.imported else _Corrector)(data, sources)
+def teacher_for(
+    data: Dataset, sources: Sequence[OtherDeviceModel], peers: Sequence[Dataset] = ()
+) -> Teacher:
+    """`peers` are other processors' timings, in the columns of `data`."""
+    return _Ensemble(data, sources) if data.device.imported else _Corrector(data, sources, peers)
 
 
 class Standardiser:
@@ -105,27 +109,43 @@ class _Corrector:
 
     A sample is a problem and a kernel, so kernels that are alike share what is learnt, and one that
     was seldom timed keeps to its estimate. So do problems larger than any that was timed.
+
+    Other processors' timings are samples too, with features that tell the processors apart. So they
+    speak where the device's own timings are thin, and give way where those disagree.
     """
 
-    def __init__(self, data: Dataset, sources: Sequence[OtherDeviceModel]) -> None:
-        self._sources, self._most_flops = sources, data.feature("flops").max()
-        known = data.known_scores()
-        timed = np.isfinite(known)
-        timed &= np.random.default_rng(0).random(timed.shape) < _MAX_PAIRS / timed.sum()
-        self._pairs, prior = self._features(data, timed)
-        self._errors = known[timed] - prior
-        weights = np.broadcast_to(data.reliability()[:, None], timed.shape)[timed]
+    def __init__(
+        self, data: Dataset, sources: Sequence[OtherDeviceModel], peers: Sequence[Dataset]
+    ) -> None:
+        self._sources, self._devices = sources, [each.device for each in (data, *peers)]
+        self._most_flops = data.feature("flops").max()
+        samples = [self._samples(data, _MAX_PAIRS, 1.0)]
+        samples += [self._samples(peer, _MAX_PAIRS / len(peers), _PEER_WEIGHT) for peer in peers]
+        self._pairs, self._errors, weights = map(np.concatenate, zip(*samples, strict=True))
         rounds = int(np.clip(60 + 2 * np.sqrt(len(self._errors)), 100, 500))
         settings = {"max_depth": 7, "eta": 0.05, "colsample_bytree": 0.5, "subsample": 0.8}
         self._booster = boost(
             self._pairs, self._errors, rounds, weights, min_child_weight=4, **settings
         )
 
+    def _samples(self, data: Dataset, most: float, weight: float) -> tuple[Array, Array, Array]:
+        """Their features, how far their scores are from the prior, and their weights."""
+        known = data.known_scores()
+        timed = np.isfinite(known)
+        timed &= np.random.default_rng(0).random(timed.shape) < most / timed.sum()
+        pairs, prior = self._features(data, timed)
+        weights = np.broadcast_to(weight * data.reliability()[:, None], timed.shape)[timed]
+        return pairs, known[timed] - prior, weights
+
     def _features(self, shapes: ProblemTable, pairs: Array) -> tuple[Array, Array]:
         rows, columns = np.nonzero(pairs)
         prior = shapes.estimated_scores()[pairs]
         parts = [shapes.features[rows], shapes.traits[pairs], prior[:, None]]
         parts.append(np.eye(len(shapes.kernels), dtype=np.float32)[columns])
+        if len(self._devices) > 1:
+            likeness = [shapes.device == device for device in self._devices]
+            likeness.append(shapes.device.isa == self._devices[0].isa)
+            parts.append(np.tile(likeness, (len(rows), 1)))
         guesses = [prior]
         for source in self._sources:
             theirs = source.predict(shapes)

@@ -19,7 +19,7 @@ from .dataset import Array, Dataset, ProblemTable, datasets, layer_of
 from .pool import pool_around
 from .scoring import Picks, by_digest, predicted_scores, splits
 from .student import fit_ranker, needs_teacher
-from .transfer import OtherDeviceModel, related
+from .transfer import OtherDeviceModel, in_columns_of, related
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -42,15 +42,26 @@ class TrainingSet:
     """All that one op's ranker may learn from."""
 
     def __init__(
-        self, data: Dataset, others: Sequence[Dataset] = (), prior: Model | None = None
+        self,
+        data: Dataset,
+        others: Sequence[Dataset] = (),
+        prior: Model | None = None,
+        peers: Sequence[Timings] = (),
     ) -> None:
+        """`others` are imported devices' timings, and `peers` other processors' of our kernels."""
+        timed = (each for each in peers if any(problem.op == data.op for problem in each.rows))
+        self._peers = [theirs for each in timed if len(theirs := in_columns_of(data, each))]
         self.data, self._taught = data, needs_teacher(data)
         self._others = related(data, others) if self._taught else []
         self._prior = prior if prior and data.op in prior.rankers else None
         self._pool: ProblemTable | None = None
         if self._taught:
             size = int(np.clip(20 * len(data), *_POOL_SIZES))
-            self._pool = pool_around(data, self._others, size)
+            self._pool = pool_around(data, [*self._others, *self._peers], size)
+
+    @property
+    def peers(self) -> list[str]:
+        return [peer.device.name for peer in self._peers]
 
     @property
     def lenders(self) -> list[str]:
@@ -67,7 +78,8 @@ class TrainingSet:
     def fit(self, train: Array | slice = slice(None), test: Array | None = None) -> Ranker:
         held_out = None if test is None else self.data[test]
         pool = None if self._pool is None else without(self._pool, held_out)
-        return fit_ranker(self.data[train], pool, self.sources(held_out))
+        peers = [kept for peer in self._peers if len(kept := without(peer, held_out))]
+        return fit_ranker(self.data[train], pool, self.sources(held_out), peers)
 
     def test(self, train: Array, test: Array) -> tuple[Picks, Ranker]:
         ranker, held_out = self.fit(train, test), self.data[test]
@@ -89,8 +101,10 @@ def training_sets(
     timings: Timings,
     others: Callable[[], Iterable[Timings]] = tuple,
     prior: Model | None = None,
+    peers: Sequence[Timings] = (),
 ) -> list[TrainingSet]:
-    """`others` gives other devices' timings, and is called only if they would help."""
+    """`others` gives other devices' timings, and is called only if they would help. Those of
+    `peers` that have the same back end are pooled with the device's own."""
     by_op = datasets(timings)
     if not by_op:
         raise DataError(
@@ -102,7 +116,14 @@ def training_sets(
         foreign = [data for other in others() for data in datasets(other).values()]
     if sum(map(len, by_op.values())) >= PRIOR_BELOW:
         prior = None
-    return [TrainingSet(data, foreign, prior) for data in by_op.values()]
+    device = timings.device
+    peers = [
+        p for p in peers if p.device.backend == device.backend and p.device.name != device.name
+    ]
+    return [
+        TrainingSet(data, foreign, prior, [] if device.imported else peers)
+        for data in by_op.values()
+    ]
 
 
 def train(sets: Sequence[TrainingSet]) -> Model:
@@ -139,6 +160,8 @@ def train(sets: Sequence[TrainingSet]) -> Model:
         "ops": by_op,
         "worst_picks": card.worst_picks(parts),
     }
+    if peers := sorted({name for training_set in sets for name in training_set.peers}):
+        report["pooled_with"] = peers
     held_out: dict[str, float | None] = dict.fromkeys(
         d for training_set in sets for d in training_set.data.digests
     )

@@ -1,5 +1,6 @@
 """What other devices say about a problem, as features for this device's teacher."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from ..models.model import Model
 from ..store.database import Store
 from ..store.records import Timings
 from .boosting import boost
-from .dataset import Array, Dataset, ProblemTable
+from .dataset import Array, Dataset, ProblemTable, describe, layer_of, with_timings
 
 MAX_SOURCES = 3
 _MAX_OTHERS = 8
@@ -35,6 +36,16 @@ def related(target: ProblemTable, others: Sequence[Dataset]) -> list[Dataset]:
 
     usable = [other for other in others if other.op == target.op and len(other) >= 20]
     return sorted(usable, key=closeness, reverse=True)[:MAX_SOURCES]
+
+
+def in_columns_of(data: Dataset, timings: Timings) -> Dataset:
+    """Another processor's timings of the same operation, with the kernels of `data`."""
+    rows = {p: its for p, its in timings.current().rows.items() if p.op == data.op}
+    groups = [timings.networks.get(problem) or layer_of(problem) for problem in rows]
+    table = describe(timings.device, data.op, data.kernels, list(rows), groups)
+    theirs = with_timings(table, list(rows.values()))
+    # Its scores know nothing of kernels that came later, so its estimated scores must not either.
+    return dataclasses.replace(theirs, allowed=theirs.allowed & np.isfinite(theirs.times).any(0))
 
 
 @dataclass(frozen=True)

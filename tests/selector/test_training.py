@@ -8,6 +8,7 @@ import kernelpick as kp
 from kernelpick.kernels import registry
 from kernelpick.kernels.devices import Device
 from kernelpick.selector.choosing.dispatch import Selector
+from kernelpick.selector.models.model import Model
 from kernelpick.selector.store.records import Timing, Timings
 from kernelpick.selector.training import card, student, trainer
 from kernelpick.selector.training.active_learning import most_informative
@@ -138,6 +139,35 @@ def test_beyond_the_timed_sizes_the_estimates_decide(here):
     taught = teacher_for(data, []).scores(asked).argmax(1)
     estimated = np.nanargmax(asked.estimated_scores(), axis=1)
     assert (taught == estimated).tolist() == [False, True]
+
+
+def test_other_processors_speak_where_a_devices_own_timings_do_not(here, monkeypatch):
+    monkeypatch.setattr(trainer, "_POOL_SIZES", (300, 300))
+    usual, odd = "cpu.batched.packed", "cpu.gemm.packed"
+
+    def timed(device, winners):
+        def rows(problem):
+            kernels = map(registry.kernel, kp.candidates(problem))
+            return [
+                Timing(k.name, k.version, 1 if k.name == winners[problem] else 4) for k in kernels
+            ]
+
+        return Timings(device, {p: rows(p) for p in winners}, dict.fromkeys(winners, device.name))
+
+    squares = [kp.Matmul(n, n, n) for n in range(200, 260, 2)]
+    flat = [kp.Matmul(n, 2 * n, 8) for n in range(200, 260, 2)]
+    own = timed(here, dict.fromkeys(squares, usual))
+    winners = dict.fromkeys(squares, usual) | dict.fromkeys(flat, odd)
+    peer = timed(dataclasses.replace(here, name="peer"), winners)
+
+    def picks(peers):
+        (training_set,) = trainer.training_sets(own, peers=peers)
+        selector = Selector.from_model(Model(here, {"matmul": training_set.fit()}, {}))
+        asked = kp.Matmul(231, 231, 231), kp.Matmul(231, 462, 8)
+        return training_set.peers, [selector.select(problem).kernel for problem in asked]
+
+    assert picks([own]) == ([], [usual, usual])
+    assert picks([own, peer]) == (["peer"], [usual, odd])
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])

@@ -107,12 +107,15 @@ def ship(
     root: Annotated[Path, typer.Argument(help="A checkout of kernelpick.")] = Path(),
     device: DeviceName = None,
 ) -> None:
-    """For maintainers: train afresh, and write the model and its timings into a checkout."""
+    """For maintainers: train afresh, with the help of the other processors' timings in a
+    checkout, and write the model and its own timings there."""
     from ..selector.training.trainer import train, training_sets
 
+    if not all((root / folder).is_dir() for folder in ("models", "training_data")):
+        raise DataError(f"cannot ship to {root}: it lacks the folder models or training_data")
     selector = Selector()
-    timings = selector.store().timings(timed_device(selector, device).name).current()
-    model = train(training_sets(timings))
+    timings = selector.store().timings(timed_device(selector, device).name).current().undisturbed()
+    model = train(training_sets(timings, peers=shipped.recorded(root)))
     print_card(model.device, model.card)
     for path in shipped.write(root, model, timings):
         echo(f"Wrote {path}")
