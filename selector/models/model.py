@@ -204,18 +204,23 @@ class _Pick(msgspec.Struct):
     score: _Share
 
 
-class _Verdict(msgspec.Struct):
-    """A refined model has this. training/verdict.py says what the figures are."""
-
-    against: str
+class _Compared(msgspec.Struct):
     problems: _Figure
     before: _Share = 0
     after: _Share = 0
     margin: _Figure = 0
+
+
+class _Verdict(_Compared, kw_only=True):
+    """A refined model has this. training/verdict.py says what the figures are."""
+
+    against: str
+    wide: _Compared | None = None
     time_before: _Figure | None = None
     time_after: _Figure | None = None
     curve: list[tuple[Annotated[int, Meta(ge=1, lt=10**9)], _Share]] = []
     still_rising: bool = False
+    same_picks: bool = False
 
 
 class _Card(msgspec.Struct):

@@ -40,7 +40,7 @@ class Schedule(NamedTuple):
     def of(cls, budget_s: float, refines: bool) -> "Schedule":
         """It keeps about what training takes: less, if that only `refines` a model."""
         end, root = time.monotonic() + check_budget(budget_s), math.sqrt(budget_s)
-        kept = (4.5 + 0.8 * root) * slowness() if refines else 12 + 2 * root
+        kept = (9 + 1.2 * root) * slowness() if refines else 12 + 2 * root
         return cls(end - min(budget_s * (0.4 if refines else 1 / 3), kept), end)
 
 

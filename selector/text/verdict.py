@@ -5,7 +5,7 @@ from typing import Any
 
 from .figures import FEW
 
-_ENOUGH = 150  # Problems. In replays, a refinement has made most of its gain by then.
+_ENOUGH = 150  # Problems. With fewer, the learning curve is all noise.
 
 
 def verdict_lines(device: str, card: Mapping[str, Any]) -> Iterator[str]:
@@ -20,23 +20,34 @@ def verdict_lines(device: str, card: Mapping[str, Any]) -> Iterator[str]:
         if verdict["against"] == device
         else f"the model of {verdict['against']}"
     )
-    before, after, margin = (verdict.get(name, 0) for name in ("before", "after", "margin"))
-    gain = after - before
-    if gain == margin == 0:
-        sure = "the same picks"
-    else:
-        sure = "too close to tell" if abs(gain) <= margin else "better" if gain > 0 else "worse"
-        sure += f": {100 * gain:+.1f} ± {100 * margin:.1f} points, at 95% confidence"
     yield f"Compared with {old}, on {count:,} held-out problems:"
-    yield f"Picks: {before:.1%} of the best speed timed before, {after:.1%} after ({sure})."
+    if verdict.get("same_picks"):
+        before = verdict.get("before", 0)
+        yield f"  Picks: {before:.1%} of the best speed. They stay, since new ones did no better."
+    else:
+        yield f"  Picks: {_compared(verdict)}."
+    if (wide := verdict.get("wide")) and wide["problems"] >= FEW and card.get("wide"):
+        yield f"  With max_error={card['wide']['max_error']:g}: {_compared(wide)}."
     if None not in (errors := (verdict.get("time_before"), verdict.get("time_after"))):
-        yield "Predicted times: typically {:.0%} off before, {:.0%} after.".format(*errors)
+        yield "  Predicted times: typically {:.0%} off with the old, {:.0%} with the new.".format(
+            *errors
+        )
     if count < _ENOUGH:
-        yield f"A longer tune would pay: most of the gain takes about {_ENOUGH} problems."
+        yield f"A longer tune would pay: under {_ENOUGH} problems teach little, and prove less."
     elif verdict.get("still_rising"):
         yield "A longer tune would pay: the second half of these timings still improved the picks."
     else:
         yield (
-            "A longer tune would add little: the second half of these timings made no clear "
-            "difference. To time your own layers, give the tune a workload."
+            "Twice as long a tune would add little: the second half of these timings made no "
+            "clear difference. To time your own layers, give the tune a workload."
         )
+
+
+def _compared(figures: Mapping[str, Any]) -> str:
+    before, after, margin = (figures.get(name, 0) for name in ("before", "after", "margin"))
+    gain = after - before
+    sure = "too close to tell" if abs(gain) <= margin else "better" if gain > 0 else "worse"
+    return (
+        f"{before:.1%} of the best speed with the old model, {after:.1%} with the new "
+        f"({sure}: {100 * gain:+.1f} ± {100 * margin:.1f} points)"
+    )

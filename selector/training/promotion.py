@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...kernels.constraints import DEFAULT
-from ...kernels.devices import Device
 from ..choosing.state import DeviceState, model_for, models_for
 from ..models.model import Model
 from ..profiling.budgets import WIDE
@@ -32,6 +31,7 @@ _UNLIKE, _AFRESH_S = 0.9, 60.0
 # How much of its mean score one error budget may lose, if the other gains more. Without this,
 # noise in either would keep most new models out.
 _TOLERATED_LOSS = 0.003
+_NO_LOSS = 0.001  # A near tie or two that fall the other way.
 
 
 class Outcome(NamedTuple):
@@ -121,16 +121,17 @@ def refine(
         return dataclasses.replace(model, card={**model.card, **notes})
 
     promoted, reason = _judge(_comparisons(contest)) or (False, _TOO_FEW)
-    if not promoted and reason != _TOO_FEW and _with_picks(old, model).rankers:
-        timed_only = Contest(
-            [Fold(_with_picks(old, twin), held) for twin, held in folds], old, True
-        )
-        new_error, old_error = timed_only.time_errors()
-        if new_error is not None and new_error < (old_error or math.inf):
-            reason = (
-                f"it keeps the old picks, and corrects only their times (with new picks, {reason})"
-            )
-            return _stored(store, carded(timed_only, _with_picks(old, model)), True, reason)
+    if not promoted and reason != _TOO_FEW:
+        ops = [data.op for data in timed if _picks_carry_over(old, model, data)]
+        if (kept := _with_picks(old, model, ops)).rankers:
+            twins = [Fold(_with_picks(old, twin, ops), held) for twin, held in folds]
+            times_only = Contest(twins, old, same_picks=True)
+            new_error, old_error = times_only.time_errors()
+            if new_error is not None and new_error < (old_error or math.inf):
+                reason = (
+                    f"it keeps the old picks, and corrects their times (with new picks, {reason})"
+                )
+                return _stored(store, carded(times_only, kept), True, reason)
     return _stored(store, carded(contest, model), promoted, reason)
 
 
@@ -171,19 +172,33 @@ def _is_borrowed(old: Model, new: Model) -> bool:
     return old.device.name != new.device.name
 
 
-def _picks_carry_over(lender: Device, device: Device) -> bool:
-    """Whether a select uses the lender's scores as they are, without correcting them."""
-    traits = ((each.isa, each.threads, each.capabilities) for each in (lender, device))
-    return lender.name == device.name or len(set(traits)) == 1
+def _picks_carry_over(old: DeviceState, new: Model, data: Dataset) -> bool:
+    """Whether the trees that pick for an operation can become the device's own.
+
+    A select corrects the scores of a lender that is unlike the device, and would then stop. So the
+    timings must show that nothing is lost by that.
+    """
+    if not (lender := old.model_of(data.op)) or data.op not in new.rankers:
+        return False
+    traits = {(each.isa, each.threads, each.capabilities) for each in (lender.device, new.device)}
+    if len(traits) == 1 or not _is_borrowed(lender, new):
+        return True
+    if lender.device.threads != new.device.threads or len(data) < FEW:
+        return False
+    answerers = Answerer(old.led_by(_with_picks(old, new, [data.op]))), Answerer(old)
+    for part, budget in ((data, DEFAULT), (data.wide(), WIDE)):
+        if len(part):
+            own, lent = (answer.test(part, budget).picks.scores.mean() for answer in answerers)
+            if own < lent - _NO_LOSS:
+                return False
+    return True
 
 
-def _with_picks(old: DeviceState, new: Model) -> Model:
-    """A model that picks as `old` does, and predicts the best time as `new` does. It leaves out an
-    operation for which it cannot, whose lender then goes on answering."""
+def _with_picks(old: DeviceState, new: Model, ops: Sequence[str]) -> Model:
+    """A model of `ops` that picks as `old` does, and predicts the best time as `new` does."""
     rankers = {}
     for op, times in new.rankers.items():
-        if (lender := old.model_of(op)) and _picks_carry_over(lender.device, new.device):
-            picks = lender.rankers[op]
+        if op in ops and (picks := old.ranker_of(op)):
             rankers[op] = dataclasses.replace(
                 times, heads=picks.heads, kernels=picks.kernels, workspace=picks.workspace
             )

@@ -32,7 +32,7 @@ from .scoring import Picks
 from .student import trained_ranges
 from .trainer import in_parallel
 
-_POOL_SIZE, _POOL_A_SECOND = 8000, 350
+_POOL_SIZE, _POOL_A_SECOND = 8000, 200
 _LEAST_POOL = 150  # For each op.
 _FOLDS = 3
 _SUITE_LAYERS = 40  # The pool lies around so many, as well as around the timed problems.

@@ -108,13 +108,14 @@ class Contest:
         )
 
     def _verdict(self, curve: Mapping[int, Array]) -> dict[str, Any]:
-        new, old = self.default
+        new = self.default.new
         verdict: dict[str, Any] = {"against": self._incumbent.device.name, "problems": len(new)}
         if len(new) < 2:
             return verdict
-        verdict |= {"before": card.rounded(old.mean()), "after": card.rounded(new.mean())}
+        verdict |= _compared(self.default) | {"same_picks": self._same_picks}
+        if len(self.wide.new) > 1 and not self._same_picks:
+            verdict["wide"] = _compared(self.wide)
         verdict |= dict(zip(("time_after", "time_before"), self.time_errors(), strict=True))
-        verdict["margin"] = _margin(new - old)
         verdict["curve"] = [
             [count, card.rounded(scores.mean())] for count, scores in curve.items() if count
         ]
@@ -133,6 +134,12 @@ def _figures(tests: Sequence[Test]) -> dict[str, Any]:
             figures["calibration_error"] = card.calibration_error(confidence[known], scores[known])
         figures["time_error"] = _median(np.concatenate([test.time_errors for test in tests]))
     return figures
+
+
+def _compared(pairs: Pairs) -> dict[str, Any]:
+    new, old = pairs
+    means = {"before": card.rounded(old.mean()), "after": card.rounded(new.mean())}
+    return {"problems": len(new), **means, "margin": _margin(new - old)}
 
 
 def _margin(differences: Array) -> float:

@@ -238,3 +238,12 @@ def test_the_sampler_is_seeded_and_covers_the_suites():
     assert {task.problem.op for task in drawn} >= {"conv2d", "matmul", "attention"}
     assert len(NETWORKS) >= 20
     assert "im2win" in {task.network for task in suite()}
+
+
+def test_the_sampler_reaches_the_problems_that_networks_seldom_have():
+    drawn = [task.problem for task in itertools.islice(tasks(registry.backend("cpu")), 600)]
+    layers, products = ([p for p in drawn if p.op == op] for op in ("conv2d", "matmul"))
+    assert sum(p.dtype in ("float16", "bfloat16") for p in drawn) > 45
+    assert sum(p.layout == "nchw" for p in layers) > 90
+    assert sum(min(p.m, p.n) <= 16 and p.k >= 256 for p in products) > 15
+    assert sum(p.flops > 1e9 for p in products) > 5

@@ -146,8 +146,11 @@ def test_a_few_timings_put_no_model_in_force(cli, store, lend):
     assert Selector().select(UNSEEN).borrowed_from == "lender"
 
 
-def test_picks_that_fail_the_gate_stay_out_while_the_times_are_corrected(store, lend, monkeypatch):
-    lender = lend()
+@pytest.mark.parametrize("differences", [{}, {"capabilities": ()}])
+def test_picks_that_fail_the_gate_stay_out_while_the_times_are_corrected(
+    store, lend, monkeypatch, differences
+):
+    lender = lend(**differences)
     store.add([timings(45, favourite=3.0, rival=3.3)])
     wrong = refinement.Correction.contrasts
 
@@ -159,7 +162,7 @@ def test_picks_that_fail_the_gate_stay_out_while_the_times_are_corrected(store, 
     outcome = retrain(store, HOST.name)
     assert outcome.promoted and "keeps the old picks" in outcome.reason
     assert outcome.model.rankers["conv2d"].heads == lender.rankers["conv2d"].heads
-    assert "the same picks" in " ".join(verdict_lines(HOST.name, outcome.model.card))
+    assert "They stay" in " ".join(verdict_lines(HOST.name, outcome.model.card))
     choice = Selector().select(UNSEEN)
     assert (choice.kernel, choice.predicted_ms) == (FAVOURITE, pytest.approx(3, rel=0.25))
 

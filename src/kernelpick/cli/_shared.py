@@ -65,8 +65,9 @@ def timed_device(selector: Selector, name: str | None) -> Device:
 
 
 def print_card(device: Device, card: Mapping[str, Any]) -> None:
-    for line in verdict_lines(device.name, card):
-        echo(line)
+    if verdict := list(verdict_lines(device.name, card)):
+        for line in (*verdict, ""):
+            echo(line)
     echo(f"Report card of {device.name}, trained on {card['problems']:,} problems")
     if card["tested"] < FEW:
         echo(f"Fewer than {FEW} could be held out, which is too few for any figure.")
