@@ -2,7 +2,8 @@
 
 python benchmarks/selector/own_kernels.py training_data/DEVICE.timings.csv.xz [--again again.csv]
 
-The file is what `kernelpick export` writes after a tune. Nothing is timed here.
+The file is what `kernelpick export` writes after a tune. Nothing is timed here. As in `kernelpick
+ship`, the other processors' timings in training_data/ are pooled with it.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import numpy as np
 import public
 
 from kernelpick.kernels.problems import Problem
+from kernelpick.selector.models import shipped
 from kernelpick.selector.training.dataset import Dataset, datasets
 from kernelpick.selector.training.scoring import Picks, splits
 from kernelpick.selector.training.trainer import in_parallel, training_sets
@@ -39,7 +41,8 @@ def report(title: str, picks: dict[Problem, str], against: list[Dataset]) -> np.
             if problem in picks
         ]
     )
-    print(f"| {title} | {len(scores)} | {scores.mean():.2%} | {np.quantile(scores, 0.1):.2%} |")
+    shares = scores.mean(), np.quantile(scores, 0.1), scores.min()
+    print(f"| {title} | {len(scores)} | " + " | ".join(f"{share:.2%}" for share in shares) + " |")
     return scores
 
 
@@ -48,14 +51,15 @@ def main() -> None:
     parser.add_argument("timings", type=Path)
     parser.add_argument("--again", type=Path, help="what retime.py wrote")
     options = parser.parse_args()
-    sets = training_sets(public.of_a_tune(options.timings))
+    peers = shipped.recorded(Path(__file__).parents[2])
+    sets = training_sets(public.of_a_tune(options.timings), peers=peers)
     folds = [
         (training_set, split) for training_set in sets for split in splits(training_set.data, 5)
     ]
     picks = named(in_parallel(lambda fold: fold[0].test(*fold[1])[0], folds))
     tuned, layers = [training_set.data for training_set in sets], {task.problem for task in suite()}
     estimated = named([Picks.of(data, np.nan_to_num(data.estimated_scores())) for data in tuned])
-    print("| picks | problems | mean | 10th percentile |\n" + "| --- " * 4 + "|")
+    print("| picks | problems | mean | 10th percentile | worst |\n" + "| --- " * 5 + "|")
     scores = report("the model", picks, tuned)
     report("the analytic estimates", estimated, tuned)
     report("the model, networks' own layers", {p: picks[p] for p in layers & set(picks)}, tuned)

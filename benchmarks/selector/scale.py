@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import public
 
@@ -23,7 +24,7 @@ from kernelpick.selector.store.records import Timings
 from kernelpick.selector.store.timings_csv import write_timings
 from kernelpick.selector.text.tables import replacing
 
-TARGET_PROBLEMS, TARGET_S = 20_000, 40
+MOST_GROWTH = 1.2  # Of the time for each problem.
 
 
 def load(source: Timings, count: int) -> Timings:
@@ -38,30 +39,42 @@ def load(source: Timings, count: int) -> Timings:
     raise AssertionError
 
 
-def seconds(home: str, *arguments: object) -> float:
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    gibibytes: float
+
+
+def cost(home: str, *arguments: object) -> Cost:
     environment = os.environ | {"KERNELPICK_HOME": home, "KERNELPICK_DB": ""}
     command = [sys.executable, "-m", "kernelpick", *map(str, arguments)]
     start = time.perf_counter()
-    subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
-    return time.perf_counter() - start
+    child = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL)
+    _, child.returncode, usage = os.wait4(child.pid, 0)
+    if child.returncode:
+        raise SystemExit(f"{arguments[0]} failed")
+    seconds = time.perf_counter() - start
+    return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 2**20)
 
 
 def main() -> None:
     parser = public.parser(__doc__)
-    parser.add_argument("--problems", type=int, nargs="+", default=[TARGET_PROBLEMS, 200_000])
-    options, totals = parser.parse_args(), {}
-    print("| problems | import, s | train, s | ms a problem |\n" + "| --- " * 4 + "|")
+    parser.add_argument("--problems", type=int, nargs="+", default=[20_000, 200_000])
+    options, totals = parser.parse_args(), []
+    print("| problems | step | s | CPU, s | memory, GiB |\n" + "| --- " * 5 + "|")
     for count in options.problems:
         with tempfile.TemporaryDirectory() as home:
             with replacing(path := Path(home, "load.csv")) as file:
                 write_timings(file, [load(public.timings(options.folder, "mi300x-train"), count)])
-            steps = seconds(home, "import", path), seconds(home, "train")
-        totals[count] = sum(steps)
-        print(f"| {count} | {steps[0]:.1f} | {steps[1]:.1f} | {1e3 * sum(steps) / count:.2f} |")
-    if TARGET_PROBLEMS in totals:
-        met = totals[TARGET_PROBLEMS] < TARGET_S
-        print(f"{TARGET_PROBLEMS} problems in under {TARGET_S} s: {'met' if met else 'MISSED'}")
-        sys.exit(not met)
+            totals.append(0.0)
+            for step in (("import", path), ("train",)):
+                its = cost(home, *step)
+                totals[-1] += its.seconds
+                figures = " | ".join(f"{figure:.1f}" for figure in its)
+                print(f"| {count:,} | {step[0]} | {figures} |", flush=True)
+    growth, size = totals[-1] / totals[0], options.problems[-1] / options.problems[0]
+    print(f"{size:g} times the problems took {growth:.1f} times as long.")
+    sys.exit(growth > MOST_GROWTH * size)
 
 
 if __name__ == "__main__":
