@@ -2,8 +2,8 @@
 
 python benchmarks/models/onnx_runtime.py [MODEL…] [--cache FOLDER] [--turns N] [--threads N]
 
-The pretrained models come from the Hugging Face hub. A MODEL may also be an .onnx file, with its
-inputs in an .npz file of the same name.
+The pretrained models come from the Hugging Face hub. A MODEL may also be any network of
+networks.py or more_networks.py, or an .onnx file with its inputs in an .npz file of the same name.
 """
 
 import argparse
@@ -20,10 +20,12 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import numpy as np
+import onnx
 import onnxruntime
 from turns import Turns, burst
 
 import kernelpick.onnx
+from kernelpick.selector.workloads.onnx_samples import observe
 
 onnxruntime.disable_telemetry_events()
 
@@ -88,18 +90,35 @@ def model_and_inputs(name: str, cache: Path) -> tuple[Path, Feed]:
         repository, file, inputs = PRETRAINED[name]
         return _download(repository, file), inputs()
     path = Path(name) if name.endswith(".onnx") else cache / f"{name}.onnx"
-    if name in TARGETS and not path.exists():
+    if not name.endswith(".onnx") and not path.exists():
+        import more_networks
+        import networks
         import torch
-        from networks import build
 
-        model, x = build(name, 1)
+        model, x = (networks if name in networks.NETWORKS else more_networks).build(name, 1)
         np.savez(path.with_suffix(".npz"), x=x.numpy())
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(model, (x,), path, input_names=["x"], opset_version=20, dynamo=False)
     return path, dict(np.load(path.with_suffix(".npz")))
 
 
-def sessions(path: Path, threads: int) -> dict[str, Any]:
+def with_steady_source(path: Path, feed: Feed) -> tuple[bytes, Feed]:
+    """Kokoro, with the spectrum of its harmonic source as an input.
+
+    That holds the phases of bins that are nearly empty, which any change of rounding flips: the
+    whole model's sound differs by half between two of ONNX Runtime's own optimization levels.
+    """
+    model = onnx.load(path)
+    readers = [node for node in model.graph.node if "noise_convs" in node.name]
+    [source] = {node.input[0] for node in readers}
+    spectrum = observe(path, feed, [source])[source]
+    for node in readers:
+        node.input[0] = "source"
+    model.graph.input.append(onnx.helper.make_tensor_value_info("source", 1, spectrum.shape))
+    return model.SerializeToString(), feed | {"source": spectrum}
+
+
+def sessions(path: Path | bytes, threads: int) -> dict[str, Any]:
     """ONNX Runtime has all of its optimizations, and its threads spin between nodes."""
 
     def options(level: str = "ALL") -> Any:
@@ -127,19 +146,22 @@ def error_of(found: np.ndarray, wanted: np.ndarray) -> float:
 
 def measure(name: str, cache: Path, threads: int, count: int) -> bool:
     path, feed = model_and_inputs(name, cache)
+    results = {}
+    if name == "kokoro":
+        steady, its_feed = with_steady_source(path, feed)
+        results = {way: s.run(None, its_feed)[0] for way, s in sessions(steady, threads).items()}
     calls = {
         way: functools.partial(session.run, None, feed)
         for way, session in sessions(path, threads).items()
     }
-    results = {way: call()[0] for way, call in calls.items()}
+    results = results or {way: call()[0] for way, call in calls.items()}
     turns = Turns({way: burst(call) for way, call in calls.items()}, count)
     best = min(("blocked", "planar"), key=turns.ms)
-    cells, passed = [f"{name:14}{turns.ms(best):9.2f}"], True
+    cells, passed = [f"{Path(name).stem:16}{turns.ms(best):9.2f}"], True
     for way, target in zip(MAX_ERRORS, TARGETS.get(name, ANY_OTHER), strict=True):
         gain, error = turns.gain(way, best), error_of(results[way], results[best])
-        faults = [f"under {target}"] * (gain < target) + ["inexact"] * (
-            not error <= MAX_ERRORS[way]
-        )
+        faults = [f"under {target}"] if gain < target else []
+        faults += [] if error <= MAX_ERRORS[way] else ["inexact"]
         cells.append(f"{turns.ms(way):9.2f} {gain:5.2f}x {error:7.0e} {', '.join(faults):20}")
         passed &= not faults
     print(*cells, flush=True)
@@ -154,7 +176,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     args = parser.parse_args()
     print(f"ONNX Runtime {onnxruntime.__version__} on {args.threads} threads; times in ms")
-    print(f"{'model':14}{'alone':>9} {'float32':>9}   gain   error {'':20} max_error={BUDGET}")
+    print(f"{'model':16}{'alone':>9} {'float32':>9}   gain   error {'':20} max_error={BUDGET}")
     with tempfile.TemporaryDirectory() as scratch:
         cache = args.cache or Path(scratch)
         cache.mkdir(parents=True, exist_ok=True)
