@@ -3,16 +3,21 @@
 import contextlib
 import io
 import json
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx_models import IMAGE, assert_alike, convolutions, normal, parsed, session_of
 
 import kernelpick as kp
 from kernelpick import cli
 from kernelpick.kernels.errors import KernelpickError
+from kernelpick.onnx import InferenceSession
+from kernelpick.selector.choosing.dispatch import default_selector
 
 
 def command(*arguments):
@@ -67,6 +72,8 @@ def test_external_data_goes_beside_the_output(folder):
         ("weights -o out.onnx", "cannot read weights as an ONNX model"),
         ("in.onnx -o nowhere/out.onnx", "cannot write nowhere/out.onnx"),
         ("in.onnx -o out.onnx --max-error -1", "max_error"),
+        ("in.onnx -o out.onnx --refine", "make up inputs for in.onnx: give --size h=N --size v=N"),
+        ("in.onnx -o out.onnx --refine --size h=1 --size v=1", "cannot run in.onnx"),
     ],
 )
 def test_a_refusal_changes_no_file(arguments, message, folder):
@@ -87,6 +94,26 @@ def test_external_data_out_of_bounds(key, value, message, folder):
     with pytest.raises(KernelpickError, match=message):
         command("optimize", "apart.onnx", "-o", "out.onnx")
     assert not list(folder.glob("out*"))
+
+
+def test_refining_stores_times_that_sessions_then_use(folder):
+    np.savez("image.npz", **IMAGE)
+    printed = command("optimize", "in.onnx", "-o", "out.onnx", "--refine", "--inputs", "image.npz")
+    assert re.search(r"Refined: \d of 2 problems", printed)
+    assert re.search(r"in.onnx takes [\d.]+ ms alone and [\d.]+ ms with the kernels", printed)
+    command("optimize", "in.onnx", "-o", "plain.onnx")
+    assert (folder / "out.onnx").read_bytes() == (folder / "plain.onnx").read_bytes()
+    assert sources_in_a_session("out.onnx", IMAGE) == {"measured"}
+
+
+def sources_in_a_session(model, feed):
+    default_selector().reload()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = default_selector().device().threads
+    options.add_session_config_entry("kernelpick.threads", str(options.intra_op_num_threads))
+    options.add_session_config_entry("kernelpick.trace", "trace")
+    InferenceSession(model, options).run(None, feed)
+    return {json.loads(line)["source"] for line in Path("trace").read_text().splitlines()}
 
 
 def test_sample_inputs_settle_sizes_that_depend_on_data(selecting):

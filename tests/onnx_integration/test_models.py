@@ -142,6 +142,12 @@ def test_quantized_parts_are_left_whole(static, tmp_path):
     [
         ("(double[99,64] x) => (double[99,64] y) { y = MatMul(x, w) }", np.eye(64), "in double"),
         ("(float[1,8] x) => (float[1,8] y) { y = MatMul(x, w) }", (8, 8), "too little work"),
+        ("(float[64,64] x) => (float[64,64] y) { y = MatMul(x, w) }", (64, 64), "too little work"),
+        (
+            "(float[1,64,32,32] x) => (float[?,?,?,?] y) { y = Conv<group=64>(x, w) }",
+            (64, 1, 5, 5),
+            "too few channels",
+        ),
         ("(float[99,99] x) => (float[99,99] y) { y = MatMul(x, x) }", (1,), "no constant weights"),
         (
             "(float[1,16,20,20] x) => (float[?,?,?,?] y) { y = Conv<novel=1>(x, w) }",

@@ -122,7 +122,7 @@ def test_a_bad_model_gets_onnx_runtimes_own_error(source):
         InferenceSession(source)
 
 
-@pytest.mark.parametrize("budget", [-1, float("nan"), "small"])
+@pytest.mark.parametrize("budget", [-1, 0, float("nan"), "small"])
 def test_a_bad_error_budget(budget, path):
     with pytest.raises(ProblemError, match="max_error"):
         InferenceSession(path, max_error=budget)

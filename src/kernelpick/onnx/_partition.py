@@ -14,14 +14,15 @@ from ..selector.workloads.onnx_model import subgraphs
 from . import _attention, _folding, _formulas
 from ._call import DeclinedError
 from ._facts import Facts
-from ._layers import holds_weights
+from ._layers import LAYERS, holds_weights
 from ._lowering import lower
 from ._program import Line, in_order, rewritten
 from ._work import flops_of
 
 # A call of the operator costs some microseconds, and each element that enters or leaves it may
-# have to change its layout.
-_LEAST_FLOPS, _LEAST_FLOPS_PER_ELEMENT = 2.5e5, 12
+# have to change its layout. ONNX Runtime's small products start sooner than its convolutions.
+_LEAST_FLOPS, _LEAST_FLOPS_OF_PRODUCTS, _LEAST_FLOPS_PER_ELEMENT = 2.5e5, 1e6, 12
+_MOST_THIN_CHANNEL_PAIRS = 16
 _QUANTIZED = re.compile(r"[qQ]uantize|Integer|^QLinear|^Q[A-Z]|NBits")
 
 
@@ -194,9 +195,21 @@ class Partition:
                 return "with no constant weights"
         inputs = [each.value.name for each in lines if each.value and not each.is_weight]
         counts = (self._sized[name].count for name in (*inputs, *stretch.results))
-        if flops < max(_LEAST_FLOPS, _LEAST_FLOPS_PER_ELEMENT * sum(filter(math.isfinite, counts))):
+        elements = sum(filter(math.isfinite, counts))
+        layers = [each for each in lines if each.op in LAYERS]
+        convolves = any(each.op.startswith("conv") for each in layers)
+        least = _LEAST_FLOPS if convolves else _LEAST_FLOPS_OF_PRODUCTS
+        if flops < max(least, _LEAST_FLOPS_PER_ELEMENT * elements):
             return "with too little work to gain"
-        return ""
+        return "with too few channels in a group to gain" if all(map(_is_thin, layers)) else ""
+
+
+def _is_thin(layer: Line) -> bool:
+    """A filter of images, such as a depthwise one, that gains only beside other layers."""
+    if layer.op != "conv" or layer.operands[1].rank != 4:
+        return False
+    filters, channels = layer.operands[1].shape[:2]
+    return bool(filters * channels <= _MOST_THIN_CHANNEL_PAIRS * layer.options.get("group", 1))
 
 
 def _is_measuring(node: Any) -> bool:

@@ -126,4 +126,4 @@ class SampledModel:
 
 def _layer_call(line: dict[str, Any]) -> LayerCall:
     problem = problem_from_dict({"op": line["op"], **line["problem"]})
-    return LayerCall(problem, line["kernel"], line["source"], line.get("ms", 0))
+    return LayerCall(problem, line["kernel"], line["source"], line["ms"])
