@@ -15,6 +15,7 @@ from onnx_models import IMAGE, assert_alike, convolutions, normal, parsed, sessi
 
 import kernelpick as kp
 from kernelpick import cli
+from kernelpick.cli import tune
 from kernelpick.kernels.errors import KernelpickError
 from kernelpick.onnx import InferenceSession
 from kernelpick.selector.choosing.dispatch import default_selector
@@ -96,14 +97,22 @@ def test_external_data_out_of_bounds(key, value, message, folder):
     assert not list(folder.glob("out*"))
 
 
-def test_refining_stores_times_that_sessions_then_use(folder):
-    np.savez("image.npz", **IMAGE)
+@pytest.fixture
+def wide():
+    """A model with so much work for each element that only one layout comes in question."""
+    text = "g (float[1,64,h,v] x) => (float[1,64,?,?] y) { c = Conv(x, w) y = Conv(c, w) }"
+    onnx.save(parsed(text, w=(64, 64, 3, 3)), "in.onnx")
+    np.savez("image.npz", **(feed := {"x": normal(1, 64, 20, 20)}))
+    return feed
+
+
+def test_refining_stores_times_that_sessions_then_use(folder, wide):
     printed = command("optimize", "in.onnx", "-o", "out.onnx", "--refine", "--inputs", "image.npz")
     assert re.search(r"Refined: \d of 2 problems", printed)
     assert re.search(r"in.onnx takes [\d.]+ ms alone and [\d.]+ ms with the kernels", printed)
     command("optimize", "in.onnx", "-o", "plain.onnx")
     assert (folder / "out.onnx").read_bytes() == (folder / "plain.onnx").read_bytes()
-    assert sources_in_a_session("out.onnx", IMAGE) == {"measured"}
+    assert sources_in_a_session("out.onnx", wide) == {"measured"}
 
 
 def sources_in_a_session(model, feed):
@@ -142,3 +151,20 @@ def test_bad_sample_inputs(arguments, message, selecting):
     np.savez("sample.npz", **selecting | (IMAGE if arguments.startswith("in") else {}))
     with pytest.raises(KernelpickError, match=message):
         command("workload", *arguments.split())
+
+
+def test_a_tune_times_the_operators_layers_and_ends_with_the_gain(wide, monkeypatch):
+    asked = {}
+    monkeypatch.setattr(tune, "_profile", lambda *given: asked.update(given[-1].calls) or {})
+    *_, last = command("tune", "in.onnx", "--inputs", "image.npz", "--budget", "1").splitlines()
+    found = re.match(r"In ONNX Runtime, in.onnx takes .*x .* The outputs differ by (.*)\.$", last)
+    assert found
+    assert float(found[1]) < 1e-4
+    by_calls = sorted(asked, key=asked.get, reverse=True)
+    assert [problem.layout for problem in by_calls] == ["nhwc", "nhwc", "nchw", "nchw"]
+
+
+def test_a_tune_says_why_it_measured_no_gain(folder):
+    (folder / "weights").unlink()
+    printed = command("tune", "apart.onnx", "--size", "h=20", "--size", "v=20", "--budget", "0.1")
+    assert re.search("No gain was measured in ONNX Runtime: .*apart.onnx.*No such file", printed)

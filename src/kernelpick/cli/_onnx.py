@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,10 +10,14 @@ from ..kernels.errors import DataError
 from ..kernels.problems import Problem
 from ..selector.choosing.dispatch import Selector
 from ._output import echo
-from .workload import is_onnx, read_sizes
+from ._shared import read_problems
+from .workload import is_onnx, read_sizes, read_workloads, require_problems
 
 if TYPE_CHECKING:
     from ..onnx._sampled import SampledModel
+
+# A tune takes first what is called most. This puts the operator's layers before the file's.
+_PRECEDENCE = 1000
 
 
 @contextlib.contextmanager
@@ -24,6 +28,23 @@ def importing_onnx(action: str) -> Iterator[None]:
         raise DataError(
             f"cannot {action} without {error.name}: install kernelpick[onnx]"
         ) from error
+
+
+def read_calls(
+    arguments: Sequence[str],
+    sizes: Sequence[str] | None,
+    layout: str | None,
+    inputs: Sequence[Path] | None,
+) -> dict[Problem, int]:
+    """As `read_problems`, with each ONNX model run on the sample inputs."""
+    if not inputs:
+        return read_problems(arguments, sizes, layout)
+    models = [Path(each) for each in arguments if is_onnx(Path(each))]
+    found = read_workloads(models, sizes, layout, inputs)
+    others = [each for each in arguments if not is_onnx(Path(each))]
+    found.counts.update(read_problems(others, None, layout))
+    require_problems(found)
+    return dict(found.counts)
 
 
 def sampled_model(
@@ -56,18 +77,21 @@ class TunedModels:
         inputs: Sequence[Path] | None,
     ) -> None:
         self.models: list[SampledModel] = []
-        self.calls = Counter[Problem]()
-        """Of the layers as the operator runs them: in its layout, fused and merged."""
+        self._calls = Counter[Problem]()
         self._remark = "" if inputs else " on made-up inputs"
         self._unmeasured: list[str] = []
         for path in filter(is_onnx, map(Path, workloads)):
             try:
                 model = sampled_model(path, selector, max_error, sizes, inputs)
-                self.calls += model.calls()
+                self._calls += model.calls()
             except DataError as error:
                 self._unmeasured.append(f"No gain was measured in ONNX Runtime: {error}")
             else:
                 self.models.append(model)
+
+    def before(self, calls: Mapping[Problem, int]) -> dict[Problem, int]:
+        """The layers as the operator runs them, in its layout, fused and merged; then `calls`."""
+        return {**calls, **{problem: _PRECEDENCE * n for problem, n in self._calls.items()}}
 
     def print_gains(self, seconds: float) -> None:
         for line in self._unmeasured:

@@ -22,9 +22,10 @@ from ..selector.choosing.state import existing_store
 from ..selector.store.records import times_of
 from ..selector.text.terminal import printable
 from ..selector.training.gain import gain_over_default, gain_over_vendor
+from ._onnx import TunedModels, read_calls
 from ._output import echo
-from ._shared import DeviceName, print_outcome, read_problems
-from .workload import Layout, Sizes
+from ._shared import DeviceName, print_outcome
+from .workload import Inputs, Layout, Sizes
 
 if TYPE_CHECKING:
     from ..selector.profiling.profiler import Progress
@@ -49,6 +50,7 @@ Retime = Annotated[
 ]
 
 _MOST_NAMED = 5
+_GAIN_SHARE, _MOST_GAIN_S = 0.1, 10.0  # Of the budget, to measure the gain in ONNX Runtime.
 
 
 @app.command()
@@ -63,6 +65,7 @@ def tune(
     seed: Seed = 0,
     ray: Cluster = None,
     size: Sizes = None,
+    inputs: Inputs = None,
     layout: Layout = None,
     max_error: MaxError = None,
     retime: Retime = False,
@@ -71,14 +74,19 @@ def tune(
     from ..selector.profiling.tuning import Schedule, learn
 
     limits = Constraints(max_error=max_error)
-    selector, calls = Selector(), read_problems(workloads or [], size, layout)
+    selector, calls = Selector(), read_calls(workloads or [], size, layout, inputs)
     if if_needed and not _needs_tune(selector, selector.device(device)):
         return
     ends = Schedule.of(budget, refines=not ray and bool(selector.model(device)))
-    how = _Profiling(calls, limits, ends.profiling, seed, retime, suites=True, quick=True)
+    is_here = not ray and selector.device(device) == selector.device("cpu")
+    onnx = TunedModels((workloads or []) if is_here else [], selector, max_error, size, inputs)
+    spare = min(_GAIN_SHARE * budget, _MOST_GAIN_S) if onnx.models else 0
+    how = _Profiling(
+        onnx.before(calls), limits, ends.profiling - spare, seed, retime, suites=True, quick=True
+    )
     for timed, progress in _profile(selector, device, ray, how).items():
         with Console(stderr=True).status("Training"):
-            outcome = learn(selector, timed, ends.training, bool(progress.problems))
+            outcome = learn(selector, timed, ends.training - spare, bool(progress.problems))
         if outcome:
             print_outcome(outcome)
         else:
@@ -86,7 +94,10 @@ def tune(
                 "The model in force stays: too little was timed to improve on it. "
                 "A longer tune on an idle machine would pay."
             )
-        _print_gain(selector, timed, calls, limits)
+        if len(onnx.models) < len(workloads or []):
+            _print_gain(selector, timed, calls, limits)
+    selector.reload()
+    onnx.print_gains(spare / 2)
 
 
 @app.command()
@@ -97,6 +108,7 @@ def profile(
     seed: Seed = 0,
     ray: Cluster = None,
     size: Sizes = None,
+    inputs: Inputs = None,
     layout: Layout = None,
     max_error: MaxError = None,
     retime: Retime = False,
@@ -105,7 +117,7 @@ def profile(
     from ..selector.profiling.tuning import check_budget
 
     limits = Constraints(max_error=max_error)
-    selector, calls = Selector(), read_problems(workloads or [], size, layout)
+    selector, calls = Selector(), read_calls(workloads or [], size, layout, inputs)
     deadline = time.monotonic() + check_budget(budget)
     how = _Profiling(calls, limits, deadline, seed, retime, suites=not calls, quick=False)
     for timed in _profile(selector, device, ray, how):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -66,7 +66,9 @@ def read_workloads(
     if inputs and not any(map(is_onnx, paths)):
         raise typer.BadParameter("only ONNX models take sample inputs", param_hint="--inputs")
     feeds, whole = [read_inputs(path) for path in inputs or ()], Workload()
-    runs = [(path, feed) for path in paths for feed in (feeds if is_onnx(path) else []) or [None]]
+    runs: list[tuple[Path, Any]] = []
+    for path in paths:
+        runs += [(path, feed) for feed in feeds] if feeds and is_onnx(path) else [(path, None)]
     for path, feed in runs:
         part = read_workload(path, sizes=values, inputs=feed)
         if not part.skipped:

@@ -158,7 +158,7 @@ class Facts:
             if max(each.count for each in results) <= _sizes.MOST_SIZES:
                 arrays = functools.cache(arrays)  # type: ignore[assignment]
             for each in results:
-                each.compute = lambda name=each.name: arrays()[name]  # type: ignore[misc]
+                each.compute = lambda name=each.name: arrays()[name]
         if (sizes := self._sizes_of(node, inputs, result, is_constant)) is None:
             return
         sizes = np.asarray(sizes, object)

@@ -15,11 +15,11 @@ from ..kernels.devices import Device
 from ..kernels.errors import DataError
 from ..kernels.operations import problem_from_dict
 from ..kernels.problems import Problem
-from ..selector.bundle.file import bundle_bytes
+from ..selector.bundle.file import Bundle, bundle_bytes
 from ..selector.bundle.gathering import gather
 from ..selector.choosing.dispatch import Selector
 from ..selector.profiling.in_model import Timer
-from ..selector.store.records import Rule, Timings
+from ..selector.store.records import Rule
 from ..selector.workloads.onnx_samples import Feed, quiet_options
 from ._files import ModelFile
 from ._rewriting import rewrite
@@ -68,7 +68,10 @@ class SampledModel:
 
     def timer(self, kernels: dict[Problem, str]) -> Timer:
         rules = [Rule("pin", kernel, problem) for problem, kernel in kernels.items()]
-        traced = self._traced(bundle_bytes([(Timings(self.device), rules)], []))
+        # The rest of the tune stays, since it has a say in each stretch's layout and fusions.
+        tune, name = Bundle(self._tune(), "the tune"), self.device.name
+        entry = tune.timings(name), rules + tune.rules(name)
+        traced = self._traced(bundle_bytes([entry], tune.models()))
 
         def timer() -> dict[Problem, float]:
             times = defaultdict[Problem, list[float]](list)

@@ -48,7 +48,10 @@ def combined(function: str, a: Size, b: Size) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return functools.reduce(functools.partial(combined, "multiply"), sizes, 1)
+    total: Size = 1
+    for size in sizes:
+        total = combined("multiply", total, size)
+    return total
 
 
 def size_of(x: Line, axis: int) -> Size:
@@ -75,7 +78,7 @@ def sizes_in(value: Value) -> Any:
     if value.dtype == TensorProto.BOOL:
         return None
     elements = [line("element", read(value), index=index) for index in range(int(value.count))]
-    return np.array(elements, object).reshape(value.shape)  # type: ignore[arg-type]
+    return np.array(elements, object).reshape(value.shape)
 
 
 def _choose(condition: Size, a: Size, b: Size) -> Size:
@@ -127,5 +130,5 @@ def follow(node: Any, attributes: dict[str, Any], inputs: Sequence[Any], result:
         case "Slice":
             return _sliced(*inputs)
         case "ReduceProd" if result.count == 1:
-            return np.full(result.shape, product(x.flat), object)  # type: ignore[arg-type]
+            return np.full(result.shape, product(x.flat), object)
     return None
