@@ -63,7 +63,7 @@ std::optional<Selection> Choosing::try_select(int line, CheckedProblem& checked,
   }
   const std::optional<Answer>& best = answer->second;
   if (!best) return {};
-  const auto taking = [&](const Answer& it, bool provisional) { return Selection{line, std::move(checked), it.kernel, it.source, provisional}; };
+  const auto taking = [&](const Answer& it, bool provisional) { return Selection{line, std::move(checked), it.kernel, it.source, it.ms, provisional}; };
   const auto is_ready = [&](const Answer& it) { return forms->has(it.kernel->weight_form(problem, device)); };
   if (!forms || !forms->count() || best->source == Source::pinned || is_ready(*best)) return taking(*best, false);
 

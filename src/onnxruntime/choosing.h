@@ -34,6 +34,7 @@ struct Selection {
   CheckedProblem checked;
   const CpuKernel* kernel;
   Source source;
+  double ms;  // As the source gives it.
   // Whether a faster kernel was passed over, because it needs another form of the weights.
   bool provisional = false;
 

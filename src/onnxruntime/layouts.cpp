@@ -24,11 +24,20 @@ double turned_elements(const graph::Schedule& schedule) {
   return turned;
 }
 
-// By the kernels' estimates, which are on one scale with the price of turning. A model knows which
-// kernel wins a problem far better than it knows how two problems' times compare.
+bool has_layout(const Selection& layer) { return layer.problem().op.substr(0, 4) == "conv" || layer.problem().op == "mobile_block"; }
+
+// Whether a tune has timed every layer that the layout bears on.
+bool is_measured(const Planned& planned) {
+  return std::all_of(planned.selections.begin(), planned.selections.end(),
+                     [](const Selection& each) { return !has_layout(each) || each.source == Source::measured; });
+}
+
+// By measurements, or else by the kernels' estimates, which are on one scale with the price of turning.
+// A model knows which kernel wins a problem far better than it knows how two problems' times compare.
 double price_ms(const Planned& planned, const Device& device) {
+  const bool measured = is_measured(planned);
   double ms = Machine(device, Dtype::float32).to_ms(kCyclesToTurnAnElement * turned_elements(planned.schedule));
-  for (const Selection& each : planned.selections) ms += each.estimate_ms(device);
+  for (const Selection& each : planned.selections) ms += measured && has_layout(each) ? each.ms : each.estimate_ms(device);
   return ms;
 }
 
@@ -37,7 +46,7 @@ bool planar_may_win(const Planned& usual) {
   bool convolves = false;
   for (const Selection& each : usual.selections) {
     if (each.source == Source::pinned) return false;
-    flops += each.problem().flops, convolves |= each.problem().op.substr(0, 4) == "conv" || each.problem().op == "mobile_block";
+    flops += each.problem().flops, convolves |= has_layout(each);
   }
   return convolves && flops <= kMostFlopsAnElement * turned_elements(usual.schedule);
 }
@@ -56,6 +65,8 @@ Planned plan_in_cheaper_layout(const Lowered& lowered, const std::vector<Input>&
   Planned usual = plan(false);
   if (!planar_may_win(usual)) return usual;
   Planned planar = plan(true);
+  // A tune times the layout that the node had. Its winners may have poor estimates, which must not turn the node from it.
+  if (is_measured(usual) != is_measured(planar)) return std::move(is_measured(usual) ? usual : planar);
   return std::move(price_ms(planar, device) < price_ms(usual, device) ? planar : usual);
 }
 

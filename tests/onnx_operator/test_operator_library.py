@@ -26,8 +26,11 @@ from onnx_operator.hand_built import (
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 import kernelpick as kp
+from kernelpick.kernels import registry
 from kernelpick.kernels.operations.mobile_block.problem import MobileBlock
 from kernelpick.selector.bundle.gathering import bundle_for_this_processor
+from kernelpick.selector.choosing.dispatch import default_selector
+from kernelpick.selector.store.records import Timing, Timings
 
 REFUSED = (Fail, InvalidArgument, RuntimeException)
 X, WEIGHT = normal(1, 8, 12, 12), Fixed(normal(16, 8, 3, 3))
@@ -288,6 +291,32 @@ def test_an_image_filter_stays_planar(tmp_path):
     got = ours("conv %0 %1 group=3", x, weight, options=options_with(trace=tmp_path / "trace"))
     assert_close(got, theirs("Conv", x, weight, group=3))
     assert traced(tmp_path / "trace")[0]["problem"]["layout"] == "nchw"
+
+
+@pytest.mark.parametrize(
+    ("times", "expected"),
+    [
+        ({"nhwc": 9.0}, "nhwc"),
+        ({"nchw": 9.0}, "nchw"),
+        ({"nhwc": 1.0, "nchw": 9.0}, "nhwc"),
+        ({"nhwc": 9.0, "nchw": 1.0}, "nchw"),
+    ],
+)
+def test_measurements_decide_the_layout_before_estimates(tmp_path, monkeypatch, times, expected):
+    monkeypatch.setenv("KERNELPICK_THREADS", "2")
+    x, weight = normal(1, 3, 64, 64), Fixed(normal(3, 1, 3, 3))
+    timings = {}
+    for layout, ms in times.items():
+        problem = kp.Conv2d(x.shape, weight.array.shape, groups=3, layout=layout)
+        name = next(name for name in kp.candidates(problem) if ".vendor." not in name)
+        timings[problem] = [Timing(name, registry.kernel(name).version, ms)]
+    default_selector().store().add([Timings(registry.backend("cpu").device(), timings)])
+    kp.reload()
+    (tmp_path / "bundle").write_bytes(bundle_for_this_processor())
+    options = options_with(trace=tmp_path / "trace", bundle=tmp_path / "bundle")
+    ours("conv %0 %1 group=3", x, weight, options=options)
+    [layer] = traced(tmp_path / "trace")
+    assert (layer["problem"]["layout"], layer["source"]) == (expected, "measured")
 
 
 def test_registering_twice_is_harmless_unless_the_settings_differ():
