@@ -97,6 +97,13 @@ def test_external_data_out_of_bounds(key, value, message, folder):
     assert not list(folder.glob("out*"))
 
 
+def test_a_name_that_is_not_text(folder):
+    damaged = convolutions().SerializeToString().replace(b"Relu", b"R\xffl\xfe")
+    (folder / "in.onnx").write_bytes(damaged)
+    with pytest.raises(KernelpickError, match=r"cannot read in\.onnx as an ONNX model"):
+        command("optimize", "in.onnx", "-o", "out.onnx")
+
+
 @pytest.fixture
 def wide():
     """A model with so much work for each element that only one layout comes in question."""

@@ -32,7 +32,7 @@ _LIKE_THEIR_INPUT += ("SkipLayerNormalization", "SkipSimplifiedLayerNormalizatio
 _SYMBOLS = itertools.count()
 
 
-class NotComputedError(Exception):
+class NotComputedError(ValueError):
     """A constant's node is one that the onnx package cannot evaluate."""
 
 
@@ -92,13 +92,13 @@ class Facts:
             inner = zip(bodies, guides, strict=True)
             self.inner[index] = [Facts(body, self._reader, self, guide) for body, guide in inner]
         # A node that does not fit its inputs, or whose inputs are unknown, has unknown results.
-        with contextlib.suppress(NotComputedError, *MISFITS):
+        with contextlib.suppress(*MISFITS):
             if not bodies:
                 self._infer(node, inputs, results)
             elif node.op_type == "If":
                 self._join_branches(self.inner[index], results)
         if not node.domain and not bodies and results:
-            with contextlib.suppress(NotComputedError, TypeError, ArithmeticError, *MISFITS):
+            with contextlib.suppress(TypeError, ArithmeticError, *MISFITS):
                 self._evaluate(index, node, inputs, results)
         for result in filter(lambda each: each.name, results):
             if self._guide and result.shape is None:
@@ -191,7 +191,7 @@ def _computed(node: Any, inputs: Sequence[Any]) -> dict[str, Any]:
     if node.op_type == "Identity":
         return {node.output[0]: inputs[0].compute()}
     if not (results := evaluate(node, {each.name: each.compute() for each in inputs})):
-        raise NotComputedError
+        raise NotComputedError(f"its {node.op_type:.40} of constants cannot be evaluated")
     return results
 
 

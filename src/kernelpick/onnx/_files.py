@@ -15,10 +15,13 @@ from onnx import TensorProto, external_data_helper, helper, numpy_helper
 from ..kernels.errors import DataError
 from ..selector.text.destinations import open_destination
 from ..selector.workloads.onnx_model import all_nodes, subgraphs
+from ..selector.workloads.onnx_shapes import MISFITS
 
 # Protobuf's limit is 2 GiB. Shape inference needs small tensors in the model's own file.
 _MOST_BYTES_IN_ONE_FILE, _LEAST_BYTES_APART = 2**31 - 2**24, 1024
 _ALIGNMENT = 4096  # So that ONNX Runtime can map each tensor.
+# Protobuf gives a name that is not UTF-8 as bytes, which the onnx package takes for a wrong type.
+_DAMAGE = DecodeError, AttributeError, TypeError, *MISFITS
 
 
 class ModelFile:
@@ -44,7 +47,7 @@ class ModelFile:
             yield
         except OSError as error:
             raise DataError(f"cannot read {self.name}: {error.strerror or error}") from error
-        except (DecodeError, onnx.checker.ValidationError, ValueError, LookupError) as error:
+        except _DAMAGE as error:
             raise DataError(f"cannot read {self.name} as an ONNX model: {error}") from error
 
     def reader(self, tensor: Any) -> Callable[[], Any] | None:
