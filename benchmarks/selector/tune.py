@@ -68,7 +68,9 @@ def main() -> None:
     if (reference := public.of_a_tune(options.reference)).device != HERE:
         raise SystemExit(f"{options.reference} is of {reference.device.name}, not {HERE.name}.")
     scoring.print_heading("picks")
-    (untuned := scoring.Tally()).add(models_for(None, HERE), reference)
+    untuned, borrowed = scoring.Tally(), models_for(None, HERE)
+    for fold in range(scoring.FOLDS):
+        untuned.add(borrowed, scoring.part(reference, fold.__eq__))
     untuned.print("untuned")
     for budget in options.budgets:
         with tempfile.TemporaryDirectory() as home:

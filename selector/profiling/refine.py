@@ -56,5 +56,5 @@ def _favourites(select: Callable[..., Choice], problem: Problem, device: Device)
         return []
     if choice.source == "measured":
         return []
-    kernels = [registry.kernel(each.kernel) for each in (choice, *choice.alternatives)]
+    kernels = map(registry.kernel, (choice.kernel, *(each.kernel for each in choice.alternatives)))
     return [choice.kernel, min(kernels, key=lambda k: k.estimate_ms(problem, device)).name]

@@ -28,7 +28,8 @@ class Shortlister:
             choice = self._chooser.choose(problem, Request(ANY_ERROR))
         except NoKernelError:
             return {}
-        return {c.kernel: c.predicted_ms or 1e-9 for c in (choice, *choice.alternatives)}
+        others = {each.kernel: each.predicted_ms or 1e-9 for each in choice.alternatives}
+        return {choice.kernel: choice.predicted_ms or 1e-9} | others
 
     def __call__(
         self, problem: Problem, kernels: list[Kernel[Any]], width: int

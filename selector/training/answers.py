@@ -46,10 +46,11 @@ class Answerer:
             with contextlib.suppress(NoKernelError):
                 choice, least = self._chooser.choose(problem, request), 0.0
                 confidence[row] = choice.confidence
-                for each in (choice, *choice.alternatives):
-                    least = max(least * (1 + 1e-9), each.predicted_ms or 1e-9)
-                    if each.kernel in columns:
-                        times[row, columns[each.kernel]] = least
+                others = ((each.kernel, each.predicted_ms) for each in choice.alternatives)
+                for kernel, ms in ((choice.kernel, choice.predicted_ms), *others):
+                    least = max(least * (1 + 1e-9), ms or 1e-9)
+                    if kernel in columns:
+                        times[row, columns[kernel]] = least
         return Answers(times, confidence)
 
     def test(self, data: Dataset, constraints: Constraints) -> Test:

@@ -59,7 +59,7 @@ class _Material:
         expectations = Expectations(base, self.pool)
         self.likeness = expectations.likeness
         self.expected, self.expected_of_pool = map(expectations.of, (data, self.pool))
-        timed = np.isfinite(data.times).any(0)
+        timed = np.asarray(np.isfinite(data.times).any(0))
         ranker = extended(base.ranker_of(data.op), self.pool, self.expected_of_pool.logs, timed)
         self.amendable = Amendable(ranker, self.pool)
 
