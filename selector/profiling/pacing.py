@@ -46,12 +46,13 @@ class SamplePace:
         self._start = time.monotonic()
         self._seconds = max(deadline - self._start, 1e-3)
         self._wanted = _PROBLEMS_A_MINUTE * min(minutes := self._seconds / 50, minutes**_GROWTH)
+        self._usual = _USUAL_SIZE * min(minutes, 1)  # One large problem could fill a short tune.
         self.done = 0
 
     def size(self) -> float:
         """As a multiple of the size that the sampler usually draws."""
         ahead = self.done - self._wanted * (time.monotonic() - self._start) / self._seconds
-        return min(max(_USUAL_SIZE * math.exp2(min(ahead / _LAG, 30)), _LEAST_SIZE), _MOST_SIZE)
+        return min(max(self._usual * math.exp2(min(ahead / _LAG, 30)), _LEAST_SIZE), _MOST_SIZE)
 
 
 class WorkloadPace:
