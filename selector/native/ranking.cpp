@@ -104,7 +104,7 @@ void Ranking::score_candidates(const std::vector<double>& scores) {
     const Candidate* learnt = candidate.column < 0 ? candidate.counterpart : &candidate;
     if (!learnt || learnt->column < 0 || scores[learnt->column] <= least) continue;
     // An arithmetic that the caller has not asked for is no rival, and has no say in the confidence.
-    if (candidate.counterpart && !allows(candidate)) continue;
+    if ((candidate.counterpart || chooser_.ranker->is_wide(learnt->column)) && !allows(candidate)) continue;
     scored_.push_back({&candidate, scores[learnt->column] * (learnt == &candidate ? 1 : speedup(candidate)), learnt, scores[learnt->column]});
   }
 }
