@@ -76,9 +76,9 @@ def test_a_smaller_team_fits_the_workspace_that_was_declared(op):
 
 
 def test_a_small_problem_leaves_threads_asleep():
-    problems = Matmul(16, 16, 16), Matmul(64, 64, 64), Matmul(512, 512, 512)
+    problems = Matmul(16, 16, 16), Matmul(128, 128, 128), Matmul(512, 512, 512)
     tiny, small, large = (count(pick(p, MANY[1]).kernel, p, MANY[1]).threads for p in problems)
-    assert tiny == 1 < small <= 16
+    assert tiny == 1 < small <= 32
     assert large == 64
 
 

@@ -132,8 +132,7 @@ def test_dynamic_compilation_still_folds_the_norm(x, check, steps):
 
 
 def test_weights_are_transformed_again_only_for_a_size_that_recurs(monkeypatch, steps, check):
-    kernels = registry.kernels("cpu", "conv2d").values()
-    old, new = (next(k for k in kernels if k.family == f) for f in ("implicit_gemm", "im2win"))
+    old, new = map(registry.kernel, ("cpu.implicit_gemm.b96.pixels", "cpu.im2win.b96.channels"))
 
     def select(_selector, problem, device, _constraints):
         best, other = (old, new) if problem.input[2] == 8 else (new, old)

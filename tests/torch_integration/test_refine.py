@@ -11,8 +11,9 @@ from kernelpick.kernels import registry
 from kernelpick.kernels.cpu.native_kernel import NativeKernel
 from kernelpick.kernels.errors import OperandError
 from kernelpick.selector.choosing.dispatch import default_selector
+from kernelpick.selector.profiling import in_model
 from kernelpick.selector.store.records import Timing
-from kernelpick.torch import _devices, _refining, optimize
+from kernelpick.torch import _devices, optimize
 
 HOST = registry.backend("cpu").device()
 LAYER = kp.Conv2d((1, 32, 20, 20), (32, 32, 3, 3), padding=1, layout="nhwc")
@@ -20,7 +21,7 @@ LAYER = kp.Conv2d((1, 32, 20, 20), (32, 32, 3, 3), padding=1, layout="nhwc")
 
 @pytest.fixture
 def model(monkeypatch):
-    monkeypatch.setattr(_refining, "_PAIRS", 3)
+    monkeypatch.setattr(in_model, "_PAIRS", 3)
     monkeypatch.setattr(_devices, "current_devices", lambda _: _devices.Devices(HOST, HOST))
     layers = [nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 32, 3, padding=1)]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 400, 10)).eval()

@@ -94,7 +94,8 @@ def test_each_resampling_is_native_in_both_layouts(check, stretches):
         stretches.clear()
         check(fast, model, torch.randn(shape), tolerance=1e-5)
         [instructions] = stretches
-        assert instructions.count("max_pool") == instructions.count("resize_linear") == 4
+        assert instructions.count("resize_linear") == 4
+        assert instructions.count("max_pool") == 6  # The 3x3x3 window takes two passes.
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.bfloat16, 5e-2)])
