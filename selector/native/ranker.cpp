@@ -10,7 +10,6 @@ Ranker::Ranker(std::vector<std::string> names, std::vector<Head> heads, std::arr
       workspace(std::move(ratios)),
       versions(std::move(timed_versions)),
       heads_(std::move(heads)),
-      wide_(kernels.size()),
       roofline_(roofline),
       slowdown_(std::move(slowdown)),
       calibration_(calibration),
@@ -29,10 +28,7 @@ Ranker::Ranker(std::vector<std::string> names, std::vector<Head> heads, std::arr
   for (const Head& head : heads_) {
     fits(head.trees, head.columns.size());
     if (head.gate) fits(*head.gate, 1);
-    for (const std::size_t column : head.columns) {
-      require(column < kernels.size(), "a head's kernel is unknown");
-      wide_[column] = head.ceiling > 1;
-    }
+    for (const std::size_t column : head.columns) require(column < kernels.size(), "a head's kernel is unknown");
   }
 }
 

@@ -41,8 +41,6 @@ class Ranker {
 
   // The score of each kernel. One whose column is not `wanted` may be left at zero.
   std::vector<double> scores(const Row&, const std::function<bool(std::size_t)>& wanted = nullptr) const;
-  // Whether a kernel needs more than the default error budget, against which scores are taken.
-  bool is_wide(std::size_t column) const { return wide_[column]; }
   double best_ms(const Row&, double flops, double bytes) const;
   // The chance that a kernel is within 5% of the fastest.
   double confidence(double score, double runner_up) const;
@@ -53,7 +51,6 @@ class Ranker {
   void check(const Row& row) const { require(row.count >= low_.count, "a row has too few features"); }
 
   std::vector<Head> heads_;
-  std::vector<bool> wide_;
   std::array<double, 3> roofline_;
   Forest slowdown_;
   std::array<double, 4> calibration_;

@@ -73,7 +73,7 @@ void Ranking::score_for_threads() {
   for (Scored each : scored_) {
     const Kernel* kernel = each.learnt->kernel;
     // A vendor's kernel is slow to ask, so one that is far behind just stays there.
-    const bool far_behind = request_.vendor && kernel && kernel->family == "vendor" && 2 * each.score < top;
+    const bool far_behind = kernel && kernel->family == "vendor" && 2 * each.score < top;
     if (!far_behind && !allows(*each.candidate)) continue;
     const double there = far_behind || !kernel || kernel->declines(problem_, home) ? 0 : kernel->estimate_ms(problem_, home);
     double gain = usual_gain;
@@ -104,7 +104,9 @@ void Ranking::score_candidates(const std::vector<double>& scores) {
     const Candidate* learnt = candidate.column < 0 ? candidate.counterpart : &candidate;
     if (!learnt || learnt->column < 0 || scores[learnt->column] <= least) continue;
     // An arithmetic that the caller has not asked for is no rival, and has no say in the confidence.
-    if ((candidate.counterpart || chooser_.ranker->is_wide(learnt->column)) && !allows(candidate)) continue;
+    // Nor is a kernel that the caller cannot run, as a vendor's from C.
+    const bool absent = candidate.kernel ? !request_.vendor && candidate.kernel->family == "vendor" : !eligibility_.device.imported();
+    if (absent || (candidate.counterpart && !allows(candidate))) continue;
     scored_.push_back({&candidate, scores[learnt->column] * (learnt == &candidate ? 1 : speedup(candidate)), learnt, scores[learnt->column]});
   }
 }
