@@ -157,8 +157,10 @@ class ChainRunner final : public Runner {
       for (std::size_t a = 0; a < outer_.size(); ++a)
         for (int i = 0; i < inputs_; ++i)
           if (across_.strides[i] > 1 && outer_[a].strides[i] == 1) rows = a, transposes = true;
+      // Another axis would cost a transposed input its whole vectors, so that puts up with more.
+      const Index small = transposes ? kSmallTile : kTile / 2;
       for (std::size_t a = outer_.size(); a--;)
-        if (outer_[rows].size * across_.size < kSmallTile && outer_[a].size > outer_[rows].size) rows = a;
+        if (outer_[rows].size * across_.size < small && outer_[a].size > outer_[rows].size) rows = a;
       down_ = take(rows);
     }
     const Index widest = transposes ? std::max(kTransposedEdge, kTile / round_up(down_.size, 16) / 16 * 16) : kTile;
