@@ -15,6 +15,13 @@ struct LoweredTuning {
 
 constexpr Index kLoweredSlice = 512;  // Of the depth. Each slice's sum starts from zero.
 
+// A filter over the colours of a raw image takes differences of nearly equal values, and the whole
+// network magnifies its error. Shallower slices are rounded more finely, and cost such a layer little.
+inline PairedShape paired_shape(const Conv2d& p, Index segments) {
+  const bool reads_an_image = p.c <= 4 && p.depth() <= 4096;
+  return {segments, p.depth() / segments, p.k, 1, reads_an_image ? 160 : kPairedSlice};
+}
+
 // Lowering provides:
 //   kChannelsLast      the layout of input and result
 //   segments, length   a row is `segments` runs of `length` values
@@ -30,7 +37,7 @@ class Lowered final : public ConvAlgorithm<T> {
   Lowered(const ConvSetup<T>& setup, LoweredTuning tuning)
       : setup_(setup),
         lowering_(setup),
-        paired_(paired_product(setup.precision, {lowering_.segments, lowering_.length, setup.k}, setup.capabilities)),
+        paired_(paired_product(setup.precision, paired_shape(setup, lowering_.segments), setup.capabilities)),
         filters_(setup, setup.taps(),
                  [&](T* panel, Index pitch, Index c, const T* taps) {
                    for (Index r = 0; r < setup.r; ++r)
@@ -142,8 +149,6 @@ class LoweredKernel : public ConvKernel {
 
   double block(const Conv2d& p) const { return std::min(tuning.block, round_up(p.n * p.pixels(), kMR)); }
   double table_bytes(const Conv2d& p, Index segments) const { return block(p) * segments * sizeof(void*); }
-
-  static PairedShape paired_shape(const Conv2d& p, Index segments) { return {segments, p.depth() / segments, p.k}; }
 
   // Of a block's rows, once they are packed into pairs.
   double pair_bytes(const Conv2d& p, const Machine& machine, Index segments) const {
