@@ -49,7 +49,7 @@ def refine(
         }
         if not (fields := {problem: names for problem, names in fields.items() if names[1:]}):
             return
-        for problem, timings in _race(model, fields, device).items():
+        for problem, timings in race(model, fields, device).items():
             keep(device, problem, timings)
         for problem, names in fields.items():
             raced[problem].update(names)
@@ -74,7 +74,7 @@ def _field(
     return [name for name in dict.fromkeys(names) if is_native(name)]
 
 
-def _race(
+def race(
     model: RunningModel, fields: Mapping[Problem, list[str]], device: Device
 ) -> dict[Problem, list[Timing]]:
     """One rival at a time takes turns with the pick, so that few forms of the weights are held."""

@@ -25,11 +25,11 @@ def refine(run: Run, limits: Constraints) -> None:
     selector = default_selector()
     # Times that PyTorch's fewer threads took are not stored under the name of the whole machine.
     keep = selector.record if running is device else selector.remember
-    in_model.refine(_Model(run), selector, device, limits, keep)
+    in_model.refine(TorchModel(run), selector, device, limits, keep)
 
 
 @dataclasses.dataclass
-class _Model:
+class TorchModel:
     run: Run
 
     def problems(self) -> list[Problem]:
