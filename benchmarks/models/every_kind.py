@@ -3,7 +3,8 @@
 python benchmarks/models/every_kind.py [NETWORK…] [--batch N] [--compile] [--ncnn] [--cache FOLDER]
 
 In float32 the gain is over the fastest of eager PyTorch, ONNX Runtime, OpenVINO and, if asked for,
-torch.compile and ncnn. With max_error=2e-3 it is over OpenVINO as it comes.
+torch.compile and ncnn. With max_error=2e-3 it is over OpenVINO as it comes. The targets
+are for a run without ncnn.
 """
 
 import argparse

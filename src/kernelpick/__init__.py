@@ -68,6 +68,7 @@ _LAZY = {
 
 # Type checkers get the real names. They must not see `__getattr__`, which would let any name pass.
 if TYPE_CHECKING:
+    from . import onnx as onnx
     from . import torch as torch
     from .client import Client
     from .selector.workloads.files import read_workload
@@ -77,8 +78,8 @@ else:
 
     def __getattr__(name: str) -> Any:
         """These import large libraries, so they load on first use."""
-        if name == "torch":
-            return importlib.import_module(".torch", __name__)
+        if name in ("onnx", "torch"):
+            return importlib.import_module(f".{name}", __name__)
         if name in _LAZY:
             return getattr(importlib.import_module(_LAZY[name], __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
