@@ -47,7 +47,8 @@ def main() -> None:
         winner = min(allowed, key=lambda kernel: times[kernel.name])
         wins[winner] += 1
         close.update(k for k in allowed if times[k.name] <= 1.03 * times[winner.name])
-        points[problem.op][winner.family].append(place(problem))
+        if problem.op in AXES:
+            points[problem.op][winner.family].append(place(problem))
     print("| kernel | wins | within 3% |\n| --- | --- | --- |")
     for kernel in kernels:
         print(f"| {kernel.name} | {wins[kernel]} | {close[kernel]} |")
