@@ -219,6 +219,7 @@ def test_a_tune_says_what_it_gained_and_notices_new_kernels(
 ):
     lend()
     limit_suites(monkeypatch, 40)
+    worker.slowdown = 30  # On any processor, the old predicted times are then worth correcting.
     said = cli("tune", "--budget", 1000, "--if-needed")
     assert "Version 1 is now in force" in said
     assert said.index("Picks: ") < said.index("Report card")
