@@ -177,11 +177,19 @@ def datasets(timings: Timings) -> dict[str, Dataset]:
     for op in OPERATIONS:
         rows = {problem: rows for problem, rows in timings.rows.items() if problem.op == op}
         if kernels := _kernels(timings.device, op, rows):
-            groups = [timings.networks.get(problem) or layer_of(problem) for problem in rows]
-            shapes = describe(timings.device, op, kernels, list(rows), groups)
-            if len(data := with_timings(shapes, list(rows.values()))):
+            data = dataset_of(timings, op, kernels, list(rows))
+            if len(data):
                 found[op] = data
     return found
+
+
+def dataset_of(
+    timings: Timings, op: str, kernels: list[str], problems: Sequence[Problem]
+) -> Dataset:
+    """The timings of those problems of `op`, with a column for each of those kernels."""
+    groups = [timings.networks.get(problem) or layer_of(problem) for problem in problems]
+    shapes = describe(timings.device, op, kernels, problems, groups)
+    return with_timings(shapes, [timings.rows[problem] for problem in problems])
 
 
 def with_timings(shapes: ProblemTable, timings: Sequence[Sequence[Timing]]) -> Dataset:

@@ -24,7 +24,7 @@ from ..store.records import Timings
 from ..workloads.sampler import suite
 from .amending import Amendable
 from .correction import Correction
-from .dataset import Array, Dataset, describe, layer_of, with_timings
+from .dataset import Array, Dataset, dataset_of, describe
 from .expectations import Expectations
 from .extending import extended
 from .pool import pool_around
@@ -146,11 +146,9 @@ def refinable(timings: Timings, base: DeviceState) -> list[Dataset]:
     without any: its times need the same correction as the others'."""
     found = []
     for op in OPERATIONS:
-        rows = {p: its for p, its in timings.rows.items() if p.op == op and p.flops}
-        groups = [timings.networks.get(problem) or layer_of(problem) for problem in rows]
-        table = describe(timings.device, op, _kernels(timings.device, op, base), list(rows), groups)
-        if table.kernels:
-            data = with_timings(table, list(rows.values()))
+        if kernels := _kernels(timings.device, op, base):
+            problems = [problem for problem in timings.rows if problem.op == op and problem.flops]
+            data = dataset_of(timings, op, kernels, problems)
             seen = model.held_out if (model := base.model_of(op)) else {}
             data = data[np.array([digest not in seen for digest in data.digests], bool)]
             if len(data) or (base.ranker_of(op) and any(t.problem.op == op for t in suite())):

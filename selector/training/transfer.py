@@ -13,7 +13,7 @@ from ..models.model import Model
 from ..store.database import Store
 from ..store.records import Timings
 from .boosting import boost
-from .dataset import Array, Dataset, ProblemTable, describe, layer_of, with_timings
+from .dataset import Array, Dataset, ProblemTable, dataset_of
 
 MAX_SOURCES = 3
 _MAX_OTHERS = 8
@@ -40,10 +40,9 @@ def related(target: ProblemTable, others: Sequence[Dataset]) -> list[Dataset]:
 
 def in_columns_of(data: Dataset, timings: Timings) -> Dataset:
     """Another processor's timings of the same operation, with the kernels of `data`."""
-    rows = {p: its for p, its in timings.current().rows.items() if p.op == data.op}
-    groups = [timings.networks.get(problem) or layer_of(problem) for problem in rows]
-    table = describe(timings.device, data.op, data.kernels, list(rows), groups)
-    theirs = with_timings(table, list(rows.values()))
+    current = timings.current()
+    problems = [problem for problem in current.rows if problem.op == data.op]
+    theirs = dataset_of(current, data.op, data.kernels, problems)
     # Its scores know nothing of kernels that came later, so its estimated scores must not either.
     return dataclasses.replace(theirs, allowed=theirs.allowed & np.isfinite(theirs.times).any(0))
 
