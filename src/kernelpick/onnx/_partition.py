@@ -16,7 +16,7 @@ from ._call import DeclinedError
 from ._facts import Facts
 from ._layers import LAYERS, holds_weights
 from ._lowering import lower
-from ._program import Line, in_order, rewritten
+from ._program import Line, in_order, rewritten, with_elements_needed
 from ._work import flops_of
 
 # A call of the operator costs some microseconds, and each element that enters or leaves it may
@@ -218,7 +218,7 @@ def _is_measuring(node: Any) -> bool:
 
 def _inputs_of(lines: list[Line]) -> dict[str, bool]:
     """The graph's values that the lines read, each with whether only its shape matters."""
-    tensors = {each for x in in_order(lines) if x.op != "dim" for each in x.reads()}.union(lines)
+    tensors = with_elements_needed(lines)
     found: dict[str, bool] = {}
     for each in in_order(lines):
         if each.value and each.value.name:

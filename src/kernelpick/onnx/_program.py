@@ -134,6 +134,11 @@ def in_order(outputs: Sequence[Line]) -> list[Line]:
     return ordered
 
 
+def with_elements_needed(outputs: Sequence[Line]) -> set[Line]:
+    """The outputs and the lines that they need, but for those of which only a size is read."""
+    return {each for x in in_order(outputs) if x.op != "dim" for each in x.reads()}.union(outputs)
+
+
 Readers = Counter[Line]
 Rule = Callable[[Line, Readers], Line | None]
 """Gives a line of the same value to stand in for this one, if it knows a better."""

@@ -241,7 +241,7 @@ class _Assembly:
         ]
         outputs = fused([*stretch.results.values(), *empties])
         lines = _program.in_order(outputs)
-        tensors = {each for x in lines if x.op != "dim" for each in x.reads()}.union(outputs)
+        tensors = _program.with_elements_needed(outputs)
         for x in lines:
             # A value that is only measured may be of any type, or another stretch's own.
             if x.op == "dim" and (value := x.operands[0].value) and x.operands[0] not in tensors:
