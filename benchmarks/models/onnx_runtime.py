@@ -3,7 +3,7 @@
 python benchmarks/models/onnx_runtime.py [MODEL…] [--cache FOLDER] [--turns N] [--threads N]
 
 The pretrained models come from the Hugging Face hub. A MODEL may also be any network of
-networks.py or more_networks.py, or an .onnx file with its inputs in an .npz file of the same name.
+more_networks.py, or an .onnx file with its inputs in an .npz file of the same name.
 """
 
 import argparse
@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import numpy as np
 import onnx
 import onnxruntime
-from turns import Turns, burst
+from turns import Turns
 
 import kernelpick.onnx
 from kernelpick.selector.workloads.onnx_samples import observe
@@ -92,10 +92,9 @@ def model_and_inputs(name: str, cache: Path) -> tuple[Path, Feed]:
     path = Path(name) if name.endswith(".onnx") else cache / f"{name}.onnx"
     if not name.endswith(".onnx") and not path.exists():
         import more_networks
-        import networks
         import torch
 
-        model, x = (networks if name in networks.NETWORKS else more_networks).build(name, 1)
+        model, x = more_networks.build(name, 1)
         np.savez(path.with_suffix(".npz"), x=x.numpy())
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(model, (x,), path, input_names=["x"], opset_version=20, dynamo=False)
@@ -155,8 +154,8 @@ def measure(name: str, cache: Path, threads: int, count: int) -> bool:
         for way, session in sessions(path, threads).items()
     }
     results = results or {way: call()[0] for way, call in calls.items()}
-    turns = Turns({way: burst(call) for way, call in calls.items()}, count)
-    best = min(("blocked", "planar"), key=turns.ms)
+    turns = Turns.of_calls(calls, count)
+    best = turns.fastest(("blocked", "planar"))
     cells, passed = [f"{Path(name).stem:16}{turns.ms(best):9.2f}"], True
     for way, target in zip(MAX_ERRORS, TARGETS.get(name, ANY_OTHER), strict=True):
         gain, error = turns.gain(way, best), error_of(results[way], results[best])
