@@ -38,7 +38,7 @@ void pack_transposed(T* to, Index pitch, const Operand<T> from, Index rows, Inde
           if (l < width) square[l] += from.other[t].sign * down.load(term + l * from.step);
       }
       transpose<T>(square);
-      // Narrow rows without gaps, as of an image's three colours, may spill into the rows that are
+      // Narrow rows without gaps that `regroup` does not take may spill into the rows that are
       // written next. Storing part of a vector is many times slower on some processors.
       if (pitch == columns && columns < L && (i + L - 1) * pitch + L <= rows * pitch) {
         KP_UNROLL for (int l = 0; l < L; ++l) store(to + (i + l) * pitch, square[l]);
