@@ -29,6 +29,14 @@ def eventually(probe):
     return value
 
 
+def read_if_alive(path):
+    """A file in /proc, or "" if its process or thread has ended, which it may do at any moment."""
+    try:
+        return path.read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return ""
+
+
 def tensors(**arrays):
     return [
         {"name": name, "shape": a.shape, "datatype": DATATYPES[a.dtype.name], "data": a.tolist()}
@@ -100,8 +108,8 @@ class Server(contextlib.AbstractContextManager):
         return RunLock(next(self.home.glob("kernelpick-*")))
 
     def children(self, pid=None):
-        tasks = Path(f"/proc/{pid or self.process.pid}/task").glob("*/children")
-        return [int(child) for task in tasks for child in task.read_text().split()]
+        tasks = Path(f"/proc/{pid or self.process.pid}/task").iterdir()
+        return [int(child) for task in tasks for child in read_if_alive(task / "children").split()]
 
     def select(self, problem=LAYER, **options):
         return self.http.post("/v1/select", json={"problem": problem, **options})

@@ -1,5 +1,6 @@
 """Workers, replicas, outages, crashes and shutdown."""
 
+import contextlib
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
-from servers import Server, eventually, output, square, tensors, timings_csv
+from servers import Server, eventually, output, read_if_alive, square, tensors, timings_csv
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self").exists(), reason="it looks into /proc")
 
@@ -16,8 +17,8 @@ TWO = np.full((1, 1), 2, np.float32)
 
 
 def gone(pid):
-    stat = Path(f"/proc/{pid}/stat")
-    return not stat.exists() or stat.read_text().rpartition(") ")[2].startswith("Z")
+    stat = read_if_alive(Path(f"/proc/{pid}/stat"))
+    return not stat or stat.rpartition(") ")[2].startswith(("Z", "X"))
 
 
 def refuses_connections(server):
@@ -74,7 +75,8 @@ def test_a_crash_in_a_run_costs_that_request_alone(server):
         eventually(lambda: server.metric("queued_jobs", lane="runs"))
         while not run.done():
             for child in server.children():
-                os.kill(child, signal.SIGKILL)
+                with contextlib.suppress(ProcessLookupError):  # The last round may have ended it.
+                    os.kill(child, signal.SIGKILL)
             server.select()
     assert run.result().json()["error"] == "the job's process ended with status -9"
     assert output(server.infer("matmul", a=TWO, b=TWO)) == [[4]]
