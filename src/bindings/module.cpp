@@ -3,6 +3,7 @@
 
 NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);  // The kernels and the default selector last until exit.
+  kp::bind_contents(module);
   kp::bind_descriptions(module);
   kp::bind_fields(module);
   kp::bind_host(module);

@@ -49,6 +49,7 @@ class KernelHandle {
   const Kernel* kernel_;
 };
 
+void bind_contents(nb::module_& module);
 void bind_descriptions(nb::module_& module);
 void bind_fields(nb::module_& module);
 void bind_host(nb::module_& module);

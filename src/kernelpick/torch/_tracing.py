@@ -14,6 +14,7 @@ from torch.fx.experimental import _config as shape_config
 from ..kernels.constraints import Constraints
 from ..kernels.errors import KernelpickWarning
 from ._compiler import compile_graph
+from ._direct import DirectCalls
 from ._program import FusedOpCache
 from ._spellings import Spellings, ordinary_inputs
 
@@ -42,6 +43,7 @@ class Tracer:
         scope = {"__name__": __name__, "__builtins__": __builtins__}
         self._call = types.FunctionType(_call.__code__.replace(), scope)
         self._compiled = torch.compile(self._call, backend=kernelpick, dynamic=True)
+        self._direct = DirectCalls(self._call)
         # Dynamo misses hooks that come after the trace, unless it spends 3 µs on each module.
         self._hook_tables = [
             t for m in model.modules() for t in (m._forward_hooks, m._forward_pre_hooks)
@@ -77,12 +79,14 @@ class Tracer:
             return self._traced(model, *inputs)
 
     def _traced(self, model: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if trace := self._direct.find(model, args, kwargs):
+            return trace(model, args, kwargs)
         reverts = [change() for change in _SETTINGS]
         # Whether NNPACK applies depends on the batch, so the trace would too.
         if nnpack := torch._C._get_nnpack_enabled():
             torch._C._set_nnpack_enabled(False)
         try:
-            return self._compiled(model, args, kwargs)
+            return self._direct.through_dynamo(self._compiled, model, args, kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
             cause = str(error).strip().partition("\n")[0]
         finally:
