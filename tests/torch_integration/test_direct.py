@@ -90,6 +90,10 @@ def entered(monkeypatch):
     return calls
 
 
+def direct(fast):
+    return fast._tracer._traces[()]._direct
+
+
 def image(size=6):
     return torch.randn(2, 8, size, size)
 
@@ -127,8 +131,8 @@ def test_no_guard_on_a_plain_layer_is_left(check, entered, installed):
         check(fast, twin, image(size))
     assert len(entered) == 1 + installed
     with torch.no_grad():
-        run = fast._tracer._direct.find(fast._original(), (image(),), {})
-    [trace] = (each for each in fast._tracer._direct._traces if each.run is run)
+        run = direct(fast).find(fast._original(), (image(),), {})
+    [trace] = (each for each in direct(fast)._traces if each.run is run)
     assert any("._parameters" in each for each in sources(trace.guards.root))
     left = sources(trace._snapshot.remaining_guards)
     assert "L['args'][0]" in left
@@ -202,7 +206,7 @@ def test_a_trace_that_dynamo_withdraws_is_not_run(check, entered):
     """It does so when an object that the guards know by its address is freed."""
     model = Net().eval()
     fast = optimize(model, (image(),))
-    guards = fast._tracer._direct._traces[0].guards
+    guards = direct(fast)._traces[0].guards
     guards.extra_state.invalidate(guards.cache_entry, DeletedGuardManagerWrapper("freed"))
     for _ in range(2):
         check(fast, model, image())

@@ -163,6 +163,14 @@ def test_a_hook_that_came_later(explained):
     model = Net(lambda m, x: m.conv(x))
     fast = optimize(model, torch.randn(2, 8, 6, 6))
     model.conv.register_forward_hook(lambda *_: None)
+    assert notes(explained(fast)[0], "layers") == "kernelpick"
+
+
+def test_hooks_that_have_changed_too_often(explained, monkeypatch):
+    monkeypatch.setattr("kernelpick.torch._tracing._MOST_SETS_OF_HOOKS", 1)
+    model = Net(lambda m, x: m.conv(x))
+    fast = optimize(model, torch.randn(2, 8, 6, 6))
+    model.conv.register_forward_hook(lambda *_: None)
     [row], _ = explained(fast)
     assert (row.name, row.share) == ("the model", 100)
     assert "hooks have changed" in row.note

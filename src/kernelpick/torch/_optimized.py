@@ -71,10 +71,9 @@ def optimize(
     optimized = Optimized(model, example, limits, WeightFile(model) if free_weights else None)
     if example and runs:
         with inference(model):
-            args, kwargs = copied(example)
-            before = state_of(model)
-            result = optimized(*args, **kwargs)
-            optimized._repeatable = is_plain(result) and state_of(model) == before
+            _first_call(optimized, example)
+            if optimized._tracer.accept_hooks():  # Hugging Face's models add some to themselves.
+                _first_call(optimized, example)
             if refine:
                 _refining.refine(lambda: optimized._infer(*_fresh(optimized, example)), limits)
             if optimized._repeatable and not is_observed(model):
@@ -84,6 +83,13 @@ def optimize(
     if optimized._file:
         optimized._file.release()
     return optimized
+
+
+def _first_call(optimized: "Optimized", example: Inputs) -> None:
+    args, kwargs = copied(example)
+    before = state_of(optimized.__wrapped__)
+    result = optimized(*args, **kwargs)
+    optimized._repeatable = is_plain(result) and state_of(optimized.__wrapped__) == before
 
 
 def explain(model: nn.Module, example_inputs: Any = None) -> list[LayerReport]:
@@ -107,6 +113,7 @@ def explain(model: nn.Module, example_inputs: Any = None) -> list[LayerReport]:
     def eager(args: Any, kwargs: Any) -> Any:
         return model._original()(*args, **kwargs)
 
+    model._tracer.accept_hooks()
     with inference(model):
         reports = report_layers(lambda: model._infer(*fresh()))
         untraced = _CACHED if cached else model._tracer.why_untraced()

@@ -20,7 +20,7 @@ from ._specs import FusedOpSpec
 from ._steps import SETTLE_AFTER as SETTLE_AFTER
 from ._steps import CallSite, Step
 from ._stretches import LayerCache, Stretch, StretchSpec, StretchStep
-from ._weights import WeightWatch
+from ._weights import UNCOUNTED_WRITES, WeightWatch
 
 MAX_SIZES = 32
 """Input sizes whose plans are kept."""
@@ -130,13 +130,7 @@ class Program:
         forget = functools.partial(_forget, weakref.ref(self), model)
         instance = _BoundGraph(operations, weights, forget)
         if not instance.watch.is_reliable:
-            warnings.warn(
-                "these weights were made under torch.inference_mode, where PyTorch does not count "
-                "writes: kernelpick may miss a change to them, even by load_state_dict. "
-                "Build the model outside inference_mode, or optimize it again after a change",
-                KernelpickWarning,
-                stacklevel=2,
-            )
+            warnings.warn(UNCOUNTED_WRITES, KernelpickWarning, stacklevel=2)
         return instance
 
     def _operation(self, spec: FusedOpSpec, inputs: Any) -> FusedOp:
