@@ -182,7 +182,7 @@ CASES = {
         ["Linear", "Attention", "Linear"],
     ),
     "attention weights": (lambda m, x: m.attention(t := tokens(x), t, t), []),
-    "masked attention": (masked_attention, ["Product"] + ["Linear"] * 3 + ["Attention", "Linear"]),
+    "masked attention": (masked_attention, ["Product", "Linear", "Linear", "Attention", "Linear"]),
     "encoder": (
         lambda m, x: m.encoder(tokens(x)),
         ["Linear", "Attention", "Linear", "Linear gelu", "Linear"],

@@ -82,6 +82,10 @@ CALLS = [
     lambda m, x: torch.cat([x, m.conv(x)])[1:],
     lambda m, x: torch.stack(x.unbind(1)[::-1], 1).mT,
     lambda m, x: torch.cat(x.split([3, 1, 4], 1)[::-1], 1).transpose(2, 3).clone(),
+    lambda m, x: x.roll((1, -3), (-1, 1)) + torch.roll(x, -1, 2),
+    lambda m, x: F.pad(x, (0, -x.shape[3] % 4, x.shape[2] % 2, 0)),
+    lambda m, x: x.masked_fill(torch.arange(x.shape[3]) % 2 == 1, -torch.inf).softmax(3),
+    lambda m, x: torch.where(m.shift[:, None, None] > 0, x, x * 2).masked_fill_(m.shift[0] > 0, 1),
     in_place,
     shuffle_channels,
     long_chain,
@@ -108,6 +112,7 @@ INTERRUPTIONS = [
     lambda m, x: x.sin(),
     lambda m, x: x + x[:, :, 0].cumsum(1).unsqueeze(2),
     lambda m, x: x.double().cos().float() * torch.ones(x.shape[3]),
+    lambda m, x: torch.where(x.round() > 100, torch.nan, x) + (x > 100).where(x < 100, x),
     write_under_a_view,
     write_to_a_part,
 ]
@@ -190,6 +195,51 @@ def test_a_squeeze_that_depends_on_the_size(check):
     fast = optimize(model, torch.randn(2, 8, 4, 4))
     for batch in (1, 3):
         check(fast, model, torch.randn(batch, 8, 4, 4))
+
+
+@pytest.mark.parametrize("shift", [0, 3, 4, -9])
+def test_a_roll_may_go_all_the_way_round(shift, check):
+    model = Net(lambda m, x: m.conv(m.conv(x).roll(shift, 3)))
+    fast = optimize(model, torch.randn(1, 8, 4, 5))
+    for width in (5, 4, 3, 1):
+        check(fast, model, torch.randn(1, 8, 4, width))
+
+
+def test_a_mask_hides_what_is_not_finite_and_keeps_the_sign_of_zero(stretches):
+    model = Net(lambda m, x, mask: (m.linear(x.clamp(0, 1)), torch.where(mask, x, x.T)))
+    model.forward = lambda *inputs: model.function(model, *inputs)
+    values = torch.tensor([0.0, -0.0, torch.nan, torch.inf, -torch.inf, 1, -2, 3])
+    x, mask = values.repeat(8, 1), torch.rand(8, 8) > 0.5
+    with torch.no_grad():
+        got, wanted = optimize(model, (x, mask))(x, mask)[1], model(x, mask)[1]
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(got.signbit(), wanted.signbit())
+    assert stretches[-1].count("element-wise") == 2
+
+
+@pytest.mark.parametrize(
+    "results",
+    [
+        lambda m, y: (y, y[:, 0]),
+        lambda m, y: (y[:, :4], y[:, 2:].mT, m.conv(y)),
+        lambda m, y: (z := y.tanh() * 2 + 1, z.contiguous(), z.flatten(2), z.float()),
+        lambda m, y: (z := y.mean((0, 2, 3)), z[::2, None]),
+        lambda m, y: (z := torch.cat([y, -y], 1), z[:, 8:]),
+        lambda m, y: ((z := m.linear(last(y)))[0], z, m.linear(last(y)).cumsum(1)),
+    ],
+)
+def test_results_that_share_memory_still_do(results, stretches):
+    model, x = Net(lambda m, x: results(m, m.conv(x))), torch.randn(2, 8, 4, 5)
+    fast = optimize(model, x)
+    with torch.no_grad():
+        got, wanted = fast(x), model(x)
+        fast(-x)
+    for index in range(len(got)):
+        torch.testing.assert_close(got, wanted, rtol=0, atol=1e-4)
+        got[index].add_(1), wanted[index].add_(1)
+    torch.testing.assert_close(got, wanted, rtol=0, atol=1e-4)
+    assert stretches
+    assert None not in stretches
 
 
 def test_a_view_of_an_input_stays_one():

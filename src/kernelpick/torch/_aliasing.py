@@ -1,6 +1,6 @@
 """Which values of a graph may share memory. Where that is not known, they are taken to."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import torch
 from torch.fx import Graph, Node
@@ -56,6 +56,17 @@ class Aliasing:
         """Whether the caller may come to hold the node's memory."""
         return self.last_use[node] == len(self._nodes) - 1
 
+    def may_be_written(self) -> set[Node]:
+        """The written nodes, and those that are lent to a call that may do anything."""
+        lent = (each for n in self._nodes if _calls.is_opaque(n) for each in n.all_input_nodes)
+        return self.written.union(*map(self.bases.__getitem__, lent))
+
+    def shared_by_results(self) -> set[Node]:
+        """The nodes whose memory the caller may come to hold in more than one tensor."""
+        results = self._nodes[-1].all_input_nodes
+        holders = Counter(base for result in results for base in self.bases[result])
+        return {base for base, count in holders.items() if count > 1}
+
     def is_transparent(self) -> bool:
         """Whether the graph cannot tell in which layout or buffer its values lie."""
         if any(_pries(node) for node in self._nodes):
@@ -64,11 +75,11 @@ class Aliasing:
         for node in self._nodes:
             for base in self.bases[node]:
                 views[base].append(node)
-        outputs = set(self._nodes[-1].all_input_nodes)
+        shared = self.shared_by_results()
         for base, family in views.items():
             if base.op == "placeholder":
                 continue
-            if len(outputs.intersection(family)) > 1 and _calls.name(base) in _FRESH:
+            if base in shared and base in self.written and _calls.name(base) in _FRESH:
                 return False
             # A write reaches the other users of the memory only if no reshape has copied it.
             if (
@@ -88,7 +99,7 @@ def _written_before_any_view(family: list[Node]) -> bool:
 
 
 def _sources(node: Node) -> list[Node]:
-    if "operation" in node.meta or not _calls.holds_tensors(node):
+    if "operation" in node.meta or "constants" in node.meta or not _calls.holds_tensors(node):
         return []
     operands: list[Node] = node.all_input_nodes
     if _calls.mutates(node) and node.kwargs.get("out") is None and node.args:

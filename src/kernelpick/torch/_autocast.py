@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from ._calls import arguments, example, is_dense, is_opaque, mutates, name
 
-_CAST = torch.ops.aten._to_copy.default
+CAST = torch.ops.aten._to_copy.default
 # The calls that kernels can take, of those that autocast runs in a half type.
 _LOWERED_NAMES = """
     addmm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear matmul
@@ -65,7 +65,7 @@ def insert_casts(graph: Graph) -> list[Node]:
 
 def _cast(value: Node, dtype: Any, user: Node) -> Node:
     with user.graph.inserting_before(user):
-        cast = user.graph.call_function(_CAST, (value,), {"dtype": dtype})
+        cast = user.graph.call_function(CAST, (value,), {"dtype": dtype})
     with example(value).fake_mode, torch.no_grad():
         cast.meta["example_value"] = example(value).to(dtype)
     return cast

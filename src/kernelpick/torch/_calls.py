@@ -13,11 +13,26 @@ _IN_PLACE_OPERATOR = re.compile(r"setitem|i(add|sub|mul|truediv|floordiv|mod|pow
 _IN_PLACE_POSITION = dict.fromkeys(("relu", "relu6", "silu", "hardswish", "hardsigmoid"), 1)
 _IN_PLACE_POSITION |= {"mish": 1, "selu": 1, "elu": 2, "celu": 2, "leaky_relu": 2, "hardtanh": 3}
 _IN_PLACE_POSITION |= {"threshold": 3, "rrelu": 4}
+# `squeeze` is left out, since the trace's formula of its shape may not hold at other sizes.
+_PURE_NAMES = """
+    abs add and and_ arange bitwise_and bitwise_not bitwise_or bmm bool broadcast_to cat ceil clamp
+    clamp_max clamp_min clip clone concat contiguous cos cumsum detach div double einsum embedding
+    eq exp expand expand_as eye flatten flip float floor floor_divide floordiv full full_like gather
+    ge gelu getitem gt index_select int interpolate invert layer_norm le linear linspace log log2
+    logical_and logical_not logical_or long lt masked_fill matmul max maximum mean min minimum mm
+    mod mul narrow ne neg new_full new_ones new_zeros ones ones_like or or_ outer pad permute pow
+    reciprocal relu remainder repeat repeat_interleave reshape roll round rsqrt rsub scalar_tensor
+    select sigmoid sign silu sin softmax softplus sqrt stack sub sum t tanh tensor to transpose tril
+    triu truediv type type_as unflatten unsqueeze view where zeros zeros_like _to_copy
+"""
+_PURE = frozenset(_PURE_NAMES.split())
 
 
 def name(node: Node) -> str:
     """The name of one of PyTorch's or Python's own functions or methods, and "" for all else."""
     target = node.target
+    if "name" in node.meta:  # One of ours that stands in for it.
+        return str(node.meta["name"])
     if node.op == "call_method":
         return str(target).strip("_") if str(target).startswith("__") else str(target)
     if node.op != "call_function":
@@ -33,7 +48,7 @@ def name(node: Node) -> str:
 
 def is_opaque(node: Node) -> bool:
     """Whether it is a call that may do anything with its operands."""
-    ours = "operation" in node.meta or "formula" in node.meta or "restores" in node.meta
+    ours = not node.meta.keys().isdisjoint(("operation", "constants", "formula", "restores"))
     return node.op.startswith("call") and not name(node) and not ours
 
 
@@ -54,6 +69,11 @@ def mutates(node: Node) -> bool:
         or node.kwargs.get("out") is not None
         or any(flag is True for flag in node.args[position : position + 1])
     )
+
+
+def is_pure(node: Node) -> bool:
+    """Whether it is known to write nothing, and to give the same result for the same arguments."""
+    return name(node) in _PURE and not mutates(node)
 
 
 def example(value: Any) -> Any:

@@ -18,14 +18,16 @@ from ..kernels.fields import Fields
 from . import _autocast, _calls, _reasons
 from ._aliasing import RETYPING, Aliasing
 from ._attention import Attention
+from ._constants import fixed_values, fold_constants
 from ._fusion import fuse
 from ._hosting import HostedGraph
 from ._layers import Convolution, Upsampling
+from ._masks import convert_masks
 from ._moves import Join, MaxPool
 from ._opening import open_calls
 from ._partition import form_stretches
 from ._program import FusedOpCache, Program
-from ._rewrites import make_masks_additive, merge_linear_layers, put_heads_side_by_side
+from ._rewrites import drop_repeats, merge_linear_layers, put_heads_side_by_side
 from ._steps import CallSite
 from ._transposed import TransposedConvolution
 
@@ -83,11 +85,14 @@ def compile_graph(
     open_calls(graph)
     casts = _autocast.insert_casts(graph)
     transparent = Aliasing(graph).is_transparent()
-    fuse(graph, constraints)
+    fuse(graph, constraints, fixed_values(graph))
     _autocast.drop_unfused_casts(casts)
     if not any("operation" in node.meta for node in graph.nodes):
         return HostedGraph(module, _reasons.parts_of(module.graph, _reasons.NO_LAYER), module)
-    make_masks_additive(graph)
+    if transparent:
+        drop_repeats(graph)
+    convert_masks(graph, for_stretches=transparent)
+    fold_constants(graph)
     if transparent:
         merge_linear_layers(graph)
         put_heads_side_by_side(graph)
@@ -171,7 +176,7 @@ def _keep_layouts(graph: Graph, transparent: bool) -> set[Node]:
     In a graph that could tell the difference, every result goes back to PyTorch's layout.
     Returns the values whose layout may not be PyTorch's.
     """
-    moved: set[Node] = set()
+    moved, shared = set[Node](), Aliasing(graph).shared_by_results() if transparent else ()
     for node in list(graph.nodes):
         spec = node.meta.get("operation")
         if "moved" in node.meta or (spec and spec.kind in _CHANNELS_LAST):
@@ -181,6 +186,9 @@ def _keep_layouts(graph: Graph, transparent: bool) -> set[Node]:
                 _restore(graph, operand, node)
         elif (not spec or spec.kind is Attention) and moved.intersection(node.all_input_nodes):
             moved.add(node)
+        if node in moved and node in shared:  # A copy for each result would part them.
+            moved.remove(node)
+            _restore(graph, node)
         if transparent and _calls.name(node) in ("view", "view_as"):
             _view_to_reshape(node)
     if transparent:

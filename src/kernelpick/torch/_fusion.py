@@ -1,6 +1,6 @@
 """Finds the runs of calls in a graph that one operation can replace."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -24,9 +24,12 @@ def _placeholder(*_operands: Any) -> None:
     """The target of a node that has a spec, until the graph is made runnable."""
 
 
-def fuse(graph: Graph, constraints: Constraints) -> None:
-    """Replaces runs of calls by single nodes, each with a spec in `meta["operation"]`."""
-    _Fuser(graph, constraints).run()
+def fuse(graph: Graph, constraints: Constraints, fixed: Collection[Node]) -> None:
+    """Replaces runs of calls by single nodes, each with a spec in `meta["operation"]`.
+
+    A layer whose result is in `fixed` is not worth a kernel, since it will be computed only once.
+    """
+    _Fuser(graph, constraints).run(fixed)
 
 
 class _Fuser:
@@ -34,7 +37,7 @@ class _Fuser:
         self._graph, self._weights = graph, find_weights(graph)
         self._constraints, self._epilogues = constraints, Epilogues(self._weights)
 
-    def run(self) -> None:
+    def run(self, fixed: Collection[Node]) -> None:
         matchers: dict[str, Callable[[Node], FusedOpSpec | None]] = {
             "conv1d": self._convolution,
             "conv2d": self._convolution,
@@ -50,7 +53,8 @@ class _Fuser:
         matchers |= dict.fromkeys(("matmul", "mm", "bmm"), self._product)
         matchers |= dict.fromkeys(("cat", "concat", "concatenate"), self._join)
         for node in list(self._graph.nodes):
-            match = None if node._erased or node in self._weights else matchers.get(name(node))
+            passed_over = node._erased or node in self._weights or node in fixed
+            match = None if passed_over else matchers.get(name(node))
             spec = match(node) if match and is_dense(node) and not mutates(node) else None
             # Attention checks its own operands, since its mask may be boolean.
             if spec and (spec.kind is Attention or all(is_dense(o, node) for o in spec.operands)):

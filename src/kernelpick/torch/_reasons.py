@@ -79,7 +79,7 @@ def _pytorch_calls(graph: Graph) -> list[Node]:
         node
         for node in graph.nodes
         if node.op.startswith("call")
-        and node.meta.keys().isdisjoint(("operation", "formula"))
+        and node.meta.keys().isdisjoint(("operation", "constants", "formula"))
         and (_calls.holds_tensors(node) or _calls.name(node) == "item")
         and (_calls.example(node) is not None or any(map(_is_tensor, node.all_input_nodes)))
         and (node.target is not operator.getitem or _is_tensor(node.args[0]))

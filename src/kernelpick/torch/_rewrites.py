@@ -6,36 +6,47 @@ A node with `meta["moved"]` may no longer have the layout that PyTorch would giv
 import dataclasses
 from collections import defaultdict
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from . import _autocast, _calls
+from ._aliasing import Aliasing
 from ._attention import Attention
 from ._layers import Linear
+from ._lowering import is_readable
 from ._weights import Weight
 
 # Merging saves the fixed cost of a call, but copies the weights. So large layers stay apart.
 _MOST_MERGED_BYTES = 4 << 20
 
 
-def make_masks_additive(graph: Graph) -> None:
-    """Converts each boolean mask of float32 attention once, for all the layers that it serves."""
-    added: dict[Node, Node] = {}
+def drop_repeats(graph: Graph) -> None:
+    """Makes a call once that is repeated on the same values, as each block's on a mask is."""
+    if any(map(_autocast.is_boundary, graph.nodes)):
+        return
+    aliasing, first = Aliasing(graph), dict[Hashable, Node]()
+    # Two inputs may be one tensor, so a write to any of them could change them all.
+    written = aliasing.may_be_written()
+    if any(node.op == "placeholder" for node in written):
+        return
     for node in list(graph.nodes):
-        spec = node.meta.get("operation")
-        if _calls.mutates(node) or _calls.is_opaque(node):
-            added.clear()
-        elif spec and spec.kind is Attention and node.args[3:]:
-            mask, value = node.args[3], _calls.example(node.args[3])
-            types = {_calls.example(node).dtype, torch.get_default_dtype()}
-            if value.dtype != torch.bool or types != {torch.float32}:
-                continue
-            if mask not in added:
-                with graph.inserting_before(node), value.fake_mode:
-                    added[mask] = graph.call_function(torch.where, (mask, 0.0, -torch.inf))
-                    added[mask].meta["example_value"] = torch.where(value, 0.0, -torch.inf)
-            node.replace_input_with(mask, added[mask])
+        if not (_calls.is_pure(node) and is_readable(node)) or aliasing.escapes(node):
+            continue
+        if any(written & aliasing.bases[each] for each in (node, *node.all_input_nodes)):
+            continue
+        key = node.target, repr(map_arg((node.args, node.kwargs), _spelling))
+        if (earlier := first.setdefault(key, node)) is not node:
+            node.replace_all_uses_with(earlier)
+            graph.erase_node(node)
+
+
+def _spelling(node: Node) -> Any:
+    """A size goes by its formula, since each block reads it anew."""
+    value = _calls.example(node)
+    return f"size {value.node.expr}" if isinstance(value, torch.SymInt) else node
 
 
 def put_heads_side_by_side(graph: Graph) -> None:

@@ -83,9 +83,7 @@ def evaluated(structure: Any, inputs: Sequence[Any]) -> Any:
 
 def find_weights(graph: Graph) -> dict[Node, Weight]:
     """Parameters and buffers that the graph does not write, and what it computes from them."""
-    weights, aliasing = dict[Node, Weight](), Aliasing(graph)
-    lent = (each for node in graph.nodes if _calls.is_opaque(node) for each in node.all_input_nodes)
-    written = aliasing.written.union(*map(aliasing.bases.__getitem__, lent))
+    weights, written = dict[Node, Weight](), Aliasing(graph).may_be_written()
     for index, node in enumerate(n for n in graph.nodes if n.op == "placeholder"):
         static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
         if (static or isinstance(_calls.example(node), torch.nn.Parameter)) and node not in written:

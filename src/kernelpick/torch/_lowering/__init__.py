@@ -23,7 +23,7 @@ from .rules import (
     shape_of,
 )
 
-__all__ = ["SPLITS", "VIEWS", "Expr", "has_rule", "is_native", "lower"]
+__all__ = ["SPLITS", "VIEWS", "Expr", "has_rule", "is_native", "is_readable", "lower"]
 
 
 def lower(node: Node) -> Any:

@@ -82,6 +82,22 @@ def _hardtanh(node: Node, input: Any, min_val: Any = -1, max_val: Any = 1, inpla
     return _clamped(input, min_val, max_val)
 
 
+def _selected(condition: Any, input: Any, other: Any) -> Expr:
+    """For a mask of zeros and ones. What is not kept becomes -0, which changes no sum."""
+    kept = function("keep_if", input, condition), function("keep_unless", other, condition)
+    return function("add", *kept)
+
+
+@rule("where")
+def _where(node: Node, condition: Any, input: Any, other: Any) -> Expr:
+    return _selected(condition, input, other)
+
+
+@rule("masked_fill")
+def _masked_fill(node: Node, input: Any, mask: Any, value: Any) -> Expr:
+    return _selected(mask, value, input)
+
+
 @rule("gelu")
 def _gelu(node: Node, input: Any, approximate: str = "none") -> Expr:
     return function("gelu" if approximate == "none" else "gelu_tanh", input)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from .. import _calls
@@ -121,16 +122,36 @@ def _stack(node: Node, tensors: Any, dim: Any = 0) -> Expr:
     return Expr("concat", [reshape(part, shape) for part in tensors], [axis])
 
 
+@rule("roll")
+def _roll(node: Node, input: Any, shifts: Any, dims: Any) -> Expr:
+    shifts, dims = (each if isinstance(each, tuple | list) else [each] for each in (shifts, dims))
+    require(dims and len(shifts) == len(dims))
+    x = input
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = shape_of(input)[axis := axis_of(input, dim)]
+        wrapped = as_size(shift) % torch.sym_max(size, 1)
+        if type(wrapped) is not int or wrapped:
+            parts = [sliced(x, axis, size - wrapped, wrapped), sliced(x, axis, 0, size - wrapped)]
+            x = Expr("concat", parts, [axis])
+    require(x is not input)
+    return x  # type: ignore[no-any-return]
+
+
+def _is_never_negative(value: Any) -> bool:
+    size = as_size(value)
+    return bool(size >= 0 if type(size) is int else size.node.expr.is_nonnegative)
+
+
 @rule("pad")
 def _pad(node: Node, input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Expr:
     require(isinstance(pad, tuple | list))
     sides = [side for axis in range(len(pad) - 2, -1, -2) for side in pad[axis : axis + 2]]
-    # A size that varies could become negative, which crops.
-    require(all(type(side) is int and side >= 0 for side in sides))
+    require(all(map(_is_never_negative, sides)))  # That would crop.
     if mode == "constant":
-        margins = [0] * (2 * len(shape_of(input)) - len(sides)) + sides
+        margins = [0] * (2 * len(shape_of(input)) - len(sides)) + list(map(as_size, sides))
         return Expr("pad", [input], sizes=margins, number=as_number(value or 0))
     require(mode in ("reflect", "replicate") and len(sides) in (2, 4, 6))
+    require(all(type(side) is int for side in sides))
     integers = as_image(sides[::2], 0) + as_image(sides[1::2], 0)
     return on_images(node, input, len(sides) // 2, f"pad_{mode}", integers)
 
