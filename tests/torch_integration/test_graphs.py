@@ -30,6 +30,7 @@ class Net(nn.Module):
         self.normed = nn.utils.parametrizations.weight_norm(nn.Conv2d(8, 8, 3, 2, groups=4))
         self.spectral = nn.utils.parametrizations.spectral_norm(nn.Conv2d(8, 8, 1))
         self.attention = nn.MultiheadAttention(8, 2, batch_first=True)
+        self.cross = nn.MultiheadAttention(8, 2, kdim=6, vdim=4, batch_first=True)
         self.encoder = nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True)
 
     def forward(self, x):
@@ -68,6 +69,10 @@ def view_outlives_its_base(m, x):
 def graph_break(m, x):
     y = m.a(x)
     return m.b(y).view(-1) if y.abs().sum().item() > 0 else y
+
+
+def without_inputs(m, x):
+    return m.a(x * (torch.arange(3.0).sum().item() if torch.ones(2).all() else 0))
 
 
 def tokens(x):
@@ -176,10 +181,17 @@ CASES = {
         lambda m, x: torch.einsum("bciw, cbjw -> bcji", x, x.transpose(0, 1).cos()).view(-1),
         ["Product"],
     ),
-    "other einsums": (lambda m, x: torch.einsum("bchw,bdhw->bcd", x, x), []),
+    "einsum by a weight": (
+        lambda m, x: torch.einsum("bchw,cdij->bhwdij", x, m.a.weight),
+        ["Linear"],
+    ),
     "attention": (
         lambda m, x: m.attention(t := tokens(x), t, t)[0],
         ["Linear", "Attention", "Linear"],
+    ),
+    "attention to narrower keys": (
+        lambda m, x: m.cross(t := tokens(x), t[..., :6], t[..., :4])[0],
+        ["Linear", "Linear", "Linear", "Attention", "Linear"],
     ),
     "attention weights": (lambda m, x: m.attention(t := tokens(x), t, t), []),
     "masked attention": (masked_attention, ["Product", "Linear", "Linear", "Attention", "Linear"]),
@@ -194,6 +206,7 @@ CASES = {
     "add into the input": (add_into_the_input, ["Convolution"]),
     "write through a view": (write_through_a_view, ["Convolution"] * 2),
     "view outlives its base": (view_outlives_its_base, ["Convolution"] * 5),
+    "a graph with no input": (without_inputs, ["Convolution"]),
     "graph break": (graph_break, ["Convolution"] * 2),
 }
 

@@ -86,6 +86,9 @@ CALLS = [
     lambda m, x: F.pad(x, (0, -x.shape[3] % 4, x.shape[2] % 2, 0)),
     lambda m, x: x.masked_fill(torch.arange(x.shape[3]) % 2 == 1, -torch.inf).softmax(3),
     lambda m, x: torch.where(m.shift[:, None, None] > 0, x, x * 2).masked_fill_(m.shift[0] > 0, 1),
+    lambda m, x: x / (1 + torch.linalg.vector_norm(x, dim=(2, 3), keepdim=True) + x.norm()),
+    lambda m, x: x * torch.norm(x, 1, 1, True) + x.norm(p=2, dim=-1).unsqueeze(3),
+    lambda m, x: x[:, :2].repeat(1, 4, 2, 1) + x[0, 0].repeat((x.shape[0], 8, 2, 1)),
     in_place,
     shuffle_channels,
     long_chain,
@@ -128,6 +131,22 @@ def test_each_call_is_native_in_both_layouts(first, check, stretches):
         check(fast, model, torch.randn(shape), tolerance=1e-5)
         assert len(stretches) == 1
         assert stretches[0]
+
+
+@pytest.mark.parametrize("from_image", [False, True])
+def test_indices_that_are_written_through_views(from_image, check, stretches):
+    """Those made from a layer's result have its layout, which the write could show."""
+
+    def function(m, x):
+        y = m.conv(x)
+        index = (y > 1e9).long() if from_image else torch.zeros(x.shape, dtype=torch.long)
+        flat = index.contiguous().view(-1)
+        index[:, 1] += 3
+        return (y * m.scale[flat].view_as(y)).tanh().softmax(1)
+
+    model, x = Net(function), torch.randn(2, 8, 5, 6)
+    check(optimize(model, x), model, x)
+    assert bool(stretches) != from_image
 
 
 @pytest.mark.parametrize("seed", range(8))

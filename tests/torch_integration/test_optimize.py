@@ -268,8 +268,12 @@ def test_function_transforms_go_to_pytorch(x):
     torch.testing.assert_close(transformed(optimize(model, x)), transformed(model), atol=0, rtol=0)
 
 
-def test_a_model_that_cannot_be_traced_is_tried_once(x, check, monkeypatch):
-    monkeypatch.setattr("kernelpick.torch._compiler.fuse", None)
+@pytest.mark.parametrize("error", [TypeError, IndexError])
+def test_a_model_that_cannot_be_traced_is_tried_once(error, x, check, monkeypatch):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr("kernelpick.torch._compiler.fuse", fail)
     model = network()
     with pytest.warns(KernelpickWarning, match="cannot trace the model"):
         fast = optimize(model, x)

@@ -13,9 +13,10 @@ _FRESH_NAMES = """
     amax avg_pool1d avg_pool2d avg_pool3d baddbmm batch_norm bmm cat clamp clone concat conv1d
     conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d cos div elu embedding erf exp
     gelu glu group_norm hardsigmoid hardswish hardtanh instance_norm interpolate layer_norm
-    leaky_relu linear log log_softmax masked_fill matmul max_pool1d max_pool2d max_pool3d mean mish
-    mm mul neg normalize pad pow prelu relu relu6 rms_norm roll rsqrt scaled_dot_product_attention
-    sigmoid silu sin softmax softplus sqrt stack sub sum tanh truediv where _to_copy
+    leaky_relu linalg_vector_norm linear log log_softmax masked_fill matmul max_pool1d max_pool2d
+    max_pool3d mean mish mm mul neg norm normalize pad pow prelu relu relu6 repeat rms_norm roll
+    rsqrt scaled_dot_product_attention sigmoid silu sin softmax softplus sqrt stack sub sum tanh
+    truediv where _to_copy
 """
 # Whether these copy depends on the operand's layout.
 _RESHAPING_NAMES = "contiguous flatten ravel reshape reshape_as to view view_as"
@@ -75,9 +76,9 @@ class Aliasing:
         for node in self._nodes:
             for base in self.bases[node]:
                 views[base].append(node)
-        shared = self.shared_by_results()
+        shared, movable = self.shared_by_results(), self._from_floats()
         for base, family in views.items():
-            if base.op == "placeholder":
+            if base.op == "placeholder" or base not in movable:
                 continue
             if base in shared and base in self.written and _calls.name(base) in _FRESH:
                 return False
@@ -90,6 +91,16 @@ class Aliasing:
             ):
                 return False
         return True
+
+    def _from_floats(self) -> set[Node]:
+        """Only these can lie otherwise than in PyTorch. A table of indices, for one, cannot."""
+        found = set[Node]()
+        for node in filter(_calls.holds_tensors, self._nodes):
+            value = _calls.example(node)
+            is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+            if is_float or not found.isdisjoint(node.all_input_nodes):
+                found.add(node)
+        return found
 
 
 def _written_before_any_view(family: list[Node]) -> bool:

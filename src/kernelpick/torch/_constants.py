@@ -88,7 +88,8 @@ def _replace(graph: Graph, fixed: Collection[Node], results: list[Node]) -> None
 
     sizes = tuple(Symbols(graph).nodes(symbols))
     inputs = {*graph.find_nodes(op="placeholder"), *sources, *sizes}
-    with graph.inserting_before(next(n for n in reversed(graph.nodes) if n in inputs).next):
+    last = next((node for node in reversed(graph.nodes) if node in inputs), None)
+    with graph.inserting_before(last.next if last else None):
         call = graph.call_function(constants.values, (tuple(sources), sizes))
         call.meta["constants"] = True
         for index, node in enumerate(results):

@@ -2,7 +2,6 @@
 
 import inspect
 import operator
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,18 +12,11 @@ from torch.fx.proxy import GraphAppendingTracer
 from torch.nn import functional
 
 from . import _autocast
-from ._calls import example, hints, is_dense, name
+from ._calls import example, is_dense, name
+from ._einsum import as_product
 
 _ATTENTION = inspect.signature(functional.multi_head_attention_forward)
-_TWO_TERMS = re.compile(r"([a-zA-Z]+),([a-zA-Z]+)->([a-zA-Z]+)")
-_RARE_OPTIONS = (
-    "bias_k",
-    "add_zero_attn",
-    "training",
-    "use_separate_proj_weight",
-    "static_k",
-    "static_v",
-)
+_RARE_OPTIONS = ("bias_k", "add_zero_attn", "training", "static_k", "static_v")
 
 
 def open_calls(graph: Graph) -> None:
@@ -59,31 +51,11 @@ def _is_operand(value: Any, result: Node) -> bool:
 
 
 def _open_einsum(node: Node, equation: str, a: Any, b: Any) -> None:
-    """If it is a stack of matrix products, with the axes in any order."""
-    terms = _TWO_TERMS.fullmatch(equation.replace(" ", ""))
-    if not terms or not (_is_operand(a, node) and _is_operand(b, node)):
+    if not (_is_operand(a, node) and _is_operand(b, node)):
         return
-    left, right, result = terms.groups()
-    summed = [label for label in left if label not in result]
-    free = [label for label in result if (label in left) != (label in right)]
-    stack = [label for label in result if label not in free]
-    if len(summed) != 1 or len(free) != 2:
-        return
-    if free[0] in right:  # As PyTorch does, which decides the result's layout.
-        a, b, left, right = b, a, right, left
-    orders = [*stack, free[0], *summed], [*stack, *summed, free[1]]
-    if [sorted(order) for order in orders] != [sorted(left), sorted(right)]:
-        return
-    depths = example(a).shape[left.index(summed[0])], example(b).shape[right.index(summed[0])]
-    if 1 in hints(depths):  # An einsum broadcasts it.
-        return
-
-    def product(a: Any, b: Any) -> Any:
-        y = a.permute(*map(left.index, orders[0])) @ b.permute(*map(right.index, orders[1]))
-        return y.permute(*map((stack + free).index, result))
-
-    node.replace_all_uses_with(_inlined(node, product, [a, b]))
-    node.graph.erase_node(node)
+    if product := as_product(equation, example(a), example(b)):
+        node.replace_all_uses_with(_inlined(node, product, [a, b]))
+        node.graph.erase_node(node)
 
 
 def _open_attention(node: Node) -> None:
@@ -105,6 +77,8 @@ def _open_attention(node: Node) -> None:
         return
     weights = (call[f"{side}_proj_{part}"] for side in ("in", "out") for part in ("weight", "bias"))
     arguments = [*sequences, call["num_heads"], *weights, *masks]
+    if call["use_separate_proj_weight"]:
+        arguments[4] = tuple(call[f"{role}_proj_weight"] for role in "qkv")
     outputs[0].replace_all_uses_with(_inlined(node, _multi_head_attention, arguments))
     for each in (*node.users, node):
         node.graph.erase_node(each)
@@ -139,12 +113,14 @@ def _attend(projected: Any, heads: int, mask: Any = None) -> Any:
 def _multi_head_attention(
     query: Any, key: Any, value: Any, heads: int, *weights_and_masks: Any
 ) -> Any:
-    """Tokens come before the batch here."""
+    """Tokens come before the batch here. The first weight may be a tuple of three."""
     weight, bias, out_weight, out_bias, mask, padding = weights_and_masks
-    if query is key is value:
+    separate = isinstance(weight, tuple)
+    if query is key is value and not separate:
         projected = functional.linear(query.transpose(0, 1), weight, bias).chunk(3, 2)
     else:
-        weights, biases = weight.chunk(3), [None] * 3 if bias is None else bias.chunk(3)
+        weights = weight if separate else weight.chunk(3)
+        biases = [None] * 3 if bias is None else bias.chunk(3)
         projected = [
             functional.linear(sequence.transpose(0, 1), weights[i], biases[i])
             for i, sequence in enumerate((query, key, value))

@@ -26,9 +26,8 @@ class Symbols:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._sources: dict[Any, Node | tuple[Node, int]] = {}
-        inputs = graph.find_nodes(op="placeholder")
-        self._start = inputs[-1]
-        for node in inputs:
+        self._inputs = graph.find_nodes(op="placeholder")
+        for node in self._inputs:
             value = example(node)
             if isinstance(value, torch.SymInt):
                 self._sources[value.node.expr] = node
@@ -48,7 +47,7 @@ class Symbols:
         """Those that give the symbols' values in each call."""
         for symbol in symbols:
             if isinstance(source := self._sources[symbol], tuple):
-                with self._graph.inserting_after(self._start):
+                with self._graph.inserting_after(self._inputs[-1]):
                     self._sources[symbol] = self._graph.call_method("size", source)
         return [self._sources[symbol] for symbol in symbols]
 

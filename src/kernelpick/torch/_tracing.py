@@ -72,7 +72,10 @@ class Tracer:
 
     def compile(self, module: Any, inputs: Any) -> Any:
         self._find_hook_tables()  # The cause of this trace may be a new layer.
-        return compile_graph(module, inputs, self._constraints, self._operations)
+        try:
+            return compile_graph(module, inputs, self._constraints, self._operations)
+        except IndexError as error:  # Dynamo would pass it on, as if it were the model's own.
+            raise RuntimeError(repr(error)) from error
 
     def _find_hook_tables(self) -> None:
         modules = self._model.modules()

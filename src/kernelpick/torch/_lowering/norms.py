@@ -20,12 +20,28 @@ from .rules import (
 )
 
 
+def _axes(x: Node, dim: Any) -> list[int]:
+    dims = [dim] if type(dim) is int else dim or range(len(shape_of(x)))
+    require(not isinstance(dims, Node))
+    return [axis_of(x, each) for each in dims]
+
+
 @rule("sum mean")
 def _reduce(node: Node, input: Any, dim: Any = None, keepdim: Any = False) -> Expr:
-    dims = [dim] if type(dim) is int else dim or range(len(shape_of(input)))
-    require(not isinstance(dims, Node))
-    axes = [axis_of(input, each) for each in dims]
-    return reshape(Expr(_calls.name(node), [input], axes), shape_of(node))
+    return reshape(Expr(_calls.name(node), [input], _axes(input, dim)), shape_of(node))
+
+
+@rule("linalg_vector_norm")
+def _vector_norm(node: Node, x: Any, ord: Any = 2, dim: Any = None, keepdim: Any = False) -> Expr:
+    require(ord in (1, 2))
+    terms = function("abs", x) if ord == 1 else function("multiply", x, x)
+    total = reshape(Expr("sum", [terms], _axes(x, dim)), shape_of(node))
+    return total if ord == 1 else function("sqrt", total)
+
+
+@rule("norm")
+def _p_norm(node: Node, input: Any, p: Any = "fro", dim: Any = None, keepdim: Any = False) -> Any:
+    return _vector_norm(node, input, 2 if p == "fro" else p, dim)
 
 
 @rule("softmax log_softmax")

@@ -122,6 +122,21 @@ def _stack(node: Node, tensors: Any, dim: Any = 0) -> Expr:
     return Expr("concat", [reshape(part, shape) for part in tensors], [axis])
 
 
+@rule("repeat")
+def _repeat(node: Node, input: Any, *args: Any, **kwargs: Any) -> Expr:
+    counts = _calls.arguments(node, "input repeats")["repeats"]
+    counts = list(map(as_size, counts if isinstance(counts, tuple | list) else args))
+    require(len(counts) == len(shape_of(node)))
+    sizes = [1] * (len(counts) - len(shape_of(input))) + shape_of(input)
+    # Each repeated axis gets one before it, along which the values are the same.
+    single, repeated = [], []
+    for count, size in zip(counts, sizes, strict=True):
+        once = type(count) is int and count == 1
+        single += [size] if once else [1, size]
+        repeated += [size] if once else [count, size]
+    return reshape(Expr("expand", [reshape(input, single)], sizes=repeated), shape_of(node))
+
+
 @rule("roll")
 def _roll(node: Node, input: Any, shifts: Any, dims: Any) -> Expr:
     shifts, dims = (each if isinstance(each, tuple | list) else [each] for each in (shifts, dims))
