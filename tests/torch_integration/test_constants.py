@@ -131,6 +131,22 @@ def test_what_only_looks_fixed_or_repeated(check, function):
         check(fast, twin, tokens())
 
 
+def test_positions_from_an_offset():
+    """The trace has a formula for the slice's size, but no value."""
+
+    class Offset(Net):
+        def forward(self, x, start):
+            return self.linear(x) + self.table(self.steps[:, start : x.shape[1] + start])
+
+    model = Offset(None)
+    model.register_buffer("steps", torch.arange(40)[None])
+    fast = optimize(model, (tokens(), 0))
+    with torch.no_grad():
+        for start, length in ((0, 5), (3, 5), (7, 9)):
+            x = tokens(length)
+            torch.testing.assert_close(fast(x, start), model(x, start))
+
+
 def test_the_caller_may_write_to_any_result():
     model = Net(lambda m, x: (m.linear(x), torch.arange(x.shape[1])[1:], x.sin(), x.sin()))
     fast, x = optimize(model, tokens()), tokens()

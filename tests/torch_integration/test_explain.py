@@ -74,7 +74,7 @@ def test_time_goes_to_the_part_that_takes_it(explained):
     def function(m, x):
         y = F.group_norm(m.conv(m.conv(x)), 2)
         untraced_pause()
-        return pause(m.conv(y)).sin()
+        return pause(m.conv(y)).atan()
 
     rows, text = explained(Net(function))
     by_name = {row.name: row for row in rows}

@@ -182,7 +182,7 @@ CASES = {
         ["Product"],
     ),
     "einsum by a weight": (
-        lambda m, x: torch.einsum("bchw,cdij->bhwdij", x, m.a.weight),
+        lambda m, x: torch.einsum("bchw,cdij->bhwdij", [x, m.a.weight]),
         ["Linear"],
     ),
     "attention": (

@@ -89,6 +89,8 @@ CALLS = [
     lambda m, x: x / (1 + torch.linalg.vector_norm(x, dim=(2, 3), keepdim=True) + x.norm()),
     lambda m, x: x * torch.norm(x, 1, 1, True) + x.norm(p=2, dim=-1).unsqueeze(3),
     lambda m, x: x[:, :2].repeat(1, 4, 2, 1) + x[0, 0].repeat((x.shape[0], 8, 2, 1)),
+    lambda m, x: x + torch.sin(x * m.scale[:, None, None]) ** 2 + x.cos() * (x.abs() + 1).log(),
+    lambda m, x: x.flip(1, -1) + torch.flip(x, dims=[2]) * x.flip([0]),
     in_place,
     shuffle_channels,
     long_chain,
@@ -112,7 +114,7 @@ def write_to_a_part(m, x):
 
 # PyTorch keeps some part of each of these.
 INTERRUPTIONS = [
-    lambda m, x: x.sin(),
+    lambda m, x: x.atan(),
     lambda m, x: x + x[:, :, 0].cumsum(1).unsqueeze(2),
     lambda m, x: x.double().cos().float() * torch.ones(x.shape[3]),
     lambda m, x: torch.where(x.round() > 100, torch.nan, x) + (x > 100).where(x < 100, x),

@@ -271,13 +271,27 @@ def test_function_transforms_go_to_pytorch(x):
 @pytest.mark.parametrize("error", [TypeError, IndexError])
 def test_a_model_that_cannot_be_traced_is_tried_once(error, x, check, monkeypatch):
     def fail(*_):
-        raise error
+        raise error("the cause")
 
     monkeypatch.setattr("kernelpick.torch._compiler.fuse", fail)
     model = network()
-    with pytest.warns(KernelpickWarning, match="cannot trace the model"):
+    with pytest.warns(KernelpickWarning, match="cannot trace the model.*the cause"):
         fast = optimize(model, x)
     check(fast, model, x, tolerance=0)
+
+
+def test_an_input_that_is_broadcast(x, check, steps):
+    class Shifted(nn.Conv2d):
+        def forward(self, images, shift):
+            return super().forward(images + shift) * self.plain_tensor
+
+    model = Shifted(3, 4, 3).eval()
+    model.plain_tensor = torch.randn(1, 4, 1, 1)
+    fast = optimize(model, (x, torch.randn(1, 3, 1, 1)))
+    for batch, shifts in ((3, 1), (3, 3), (1, 1)):
+        steps.clear()
+        check(fast, model, torch.randn(batch, 3, 9, 8), torch.randn(shifts, 3, 1, 1))
+        assert steps
 
 
 def test_the_example_leaves_no_trace(x):

@@ -12,7 +12,7 @@ _FRESH_NAMES = """
     abs adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d add addmm
     amax avg_pool1d avg_pool2d avg_pool3d baddbmm batch_norm bmm cat clamp clone concat conv1d
     conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d cos div elu embedding erf exp
-    gelu glu group_norm hardsigmoid hardswish hardtanh instance_norm interpolate layer_norm
+    flip gelu glu group_norm hardsigmoid hardswish hardtanh instance_norm interpolate layer_norm
     leaky_relu linalg_vector_norm linear log log_softmax masked_fill matmul max_pool1d max_pool2d
     max_pool3d mean mish mm mul neg norm normalize pad pow prelu relu relu6 repeat rms_norm roll
     rsqrt scaled_dot_product_attention sigmoid silu sin softmax softplus sqrt stack sub sum tanh

@@ -113,7 +113,7 @@ def _why_left_whole(graph: Graph, example_inputs: Sequence[Any]) -> str | None:
     if any(map(_is_foreign, example_inputs)):
         return "its graph takes a subclass of Tensor"
     if any(map(_trains, graph.nodes)):
-        return "its graph trains, or is differentiated"
+        return "its graph trains, is differentiated or uses torch.func"
     retyping = (called for called in map(_calls.name, graph.nodes) if called in RETYPING)
     return next((f"its graph changes a tensor itself, with {called}" for called in retyping), None)
 

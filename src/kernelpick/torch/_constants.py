@@ -44,6 +44,7 @@ def fixed_values(graph: Graph, by_size: bool = True) -> dict[Node, None]:
                 and is_readable(node)
                 and not (node in written or aliasing.escapes(node))
                 and is_known(example(node).shape)
+                and None not in _calls.hints(example(node).shape)
                 and all(each in fixed or is_known(example(each)) for each in node.all_input_nodes)
             )
         if is_fixed:

@@ -23,7 +23,7 @@ def open_calls(graph: Graph) -> None:
     for node in list(graph.nodes):
         if name(node) == "multi_head_attention_forward":
             _open_attention(node)
-        elif name(node) == "einsum" and len(node.args) == 3 and isinstance(node.args[0], str):
+        elif name(node) == "einsum" and node.args and isinstance(node.args[0], str):
             _open_einsum(node, *node.args)
         elif name(node) == "_transformer_encoder_layer_fwd" and not node.kwargs:
             *weights, mask, _mask_type = (*node.args, None, None)[:20]
@@ -50,11 +50,12 @@ def _is_operand(value: Any, result: Node) -> bool:
     return is_dense(result) if cast else is_dense(value, result)
 
 
-def _open_einsum(node: Node, equation: str, a: Any, b: Any) -> None:
-    if not (_is_operand(a, node) and _is_operand(b, node)):
+def _open_einsum(node: Node, equation: str, *args: Any) -> None:
+    operands = list(args[0] if args and isinstance(args[0], tuple | list) else args)
+    if len(operands) != 2 or not all(_is_operand(each, node) for each in operands):
         return
-    if product := as_product(equation, example(a), example(b)):
-        node.replace_all_uses_with(_inlined(node, product, [a, b]))
+    if product := as_product(equation, *map(example, operands)):
+        node.replace_all_uses_with(_inlined(node, product, operands))
         node.graph.erase_node(node)
 
 

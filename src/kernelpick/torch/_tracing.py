@@ -1,5 +1,6 @@
 """Drives TorchDynamo so that one trace serves every input size, and costs little to check."""
 
+import contextlib
 import itertools
 import types
 import warnings
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch import nn
+from torch._dynamo import exc
 from torch.fx.experimental import _config as shape_config
 
 from ..kernels.constraints import Constraints
@@ -126,9 +128,9 @@ class _Traces:
         if nnpack := torch._C._get_nnpack_enabled():
             torch._C._set_nnpack_enabled(False)
         try:
-            return self._direct.through_dynamo(self._compiled, model, args, kwargs)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            cause = str(error).strip().partition("\n")[0]
+            return self._through_dynamo(model, args, kwargs)
+        except exc.TorchDynamoException as error:
+            cause = _cause(error)
         finally:
             for revert in reverts:
                 revert()
@@ -140,3 +142,16 @@ class _Traces:
         message = f"cannot trace the model, so PyTorch runs it: {cause}"
         warnings.warn(message, KernelpickWarning, stacklevel=2)
         return result
+
+    def _through_dynamo(self, *arguments: Any) -> Any:
+        with contextlib.suppress(exc.TorchRuntimeError):
+            return self._direct.through_dynamo(self._compiled, *arguments)
+        # An input can only be broadcast along an axis that is known to have size 1.
+        with shape_config.patch(backed_size_oblivious=False):
+            return self._direct.through_dynamo(self._compiled, *arguments)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, exc.BackendCompilerFailed):
+        return repr(error.inner_exception)
+    return str(error).strip().partition("\n")[0]

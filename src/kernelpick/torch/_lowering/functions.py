@@ -37,7 +37,19 @@ def _binary(names: str, formula: Callable[[Any, Any], Expr]) -> None:
     rule(names)(lambda node, input, other: formula(input, other))
 
 
-for _op in ("abs", "sqrt", "exp", "erf", "tanh", "sigmoid", "silu", "hardswish"):
+for _op in (
+    "abs",
+    "sqrt",
+    "exp",
+    "log",
+    "sin",
+    "cos",
+    "erf",
+    "tanh",
+    "sigmoid",
+    "silu",
+    "hardswish",
+):
     _unary(_op, lambda x, op=_op: function(op, x))  # type: ignore[misc]
 _unary("neg", lambda x: function("multiply", x, -1))
 _unary("square", lambda x: function("multiply", x, x))

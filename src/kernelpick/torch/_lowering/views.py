@@ -24,6 +24,13 @@ from .rules import (
 )
 
 
+def _listed(args: tuple[Any, ...], by_name: Any) -> Any:
+    """A list of axes or sizes, which a method also takes as separate arguments."""
+    items = by_name or (args[0] if args and isinstance(args[0], tuple | list) else args)
+    require(isinstance(items, tuple | list))
+    return items
+
+
 @rule("view view_as reshape reshape_as flatten unflatten unsqueeze squeeze", view=True)
 def _reshaped(node: Node, input: Any, *args: Any, **kwargs: Any) -> Expr:
     require(not _calls.mutates(node))
@@ -43,8 +50,7 @@ def _unchanged(node: Node, input: Any, *args: Any, **kwargs: Any) -> Any:
 
 @rule("permute", view=True)
 def _permute(node: Node, input: Any, *axes: Any, dims: Any = None) -> Expr:
-    order = dims or (axes[0] if axes and isinstance(axes[0], tuple | list) else axes)
-    return Expr("permute", [input], [axis_of(input, axis) for axis in order])
+    return Expr("permute", [input], [axis_of(input, axis) for axis in _listed(axes, dims)])
 
 
 @rule("transpose swapaxes", view=True)
@@ -122,10 +128,18 @@ def _stack(node: Node, tensors: Any, dim: Any = 0) -> Expr:
     return Expr("concat", [reshape(part, shape) for part in tensors], [axis])
 
 
+@rule("flip")
+def _flip(node: Node, input: Any, *axes: Any, dims: Any = None) -> Any:
+    x = input
+    for dim in _listed(axes, dims):
+        x = Expr("flip", [x], [axis_of(input, dim)])
+    require(x is not input)
+    return x
+
+
 @rule("repeat")
-def _repeat(node: Node, input: Any, *args: Any, **kwargs: Any) -> Expr:
-    counts = _calls.arguments(node, "input repeats")["repeats"]
-    counts = list(map(as_size, counts if isinstance(counts, tuple | list) else args))
+def _repeat(node: Node, input: Any, *args: Any, repeats: Any = None) -> Expr:
+    counts = list(map(as_size, _listed(args, repeats)))
     require(len(counts) == len(shape_of(node)))
     sizes = [1] * (len(counts) - len(shape_of(input))) + shape_of(input)
     # Each repeated axis gets one before it, along which the values are the same.
