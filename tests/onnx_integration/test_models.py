@@ -101,6 +101,21 @@ def test_weights_that_are_computed_from_constants():
     assert len(ours.graph.initializer) == 1
 
 
+def test_layers_of_constants_are_left_for_onnx_runtime_to_compute_once():
+    body = "n = LayerNormalization(table, scale) p = MatMul(n, w) q = MatMul(x, w) y = Add(p, q)"
+    weights = {"table": (128, 256), "scale": (256,), "w": (256, 256)}
+    model = parsed(f"g (float[128,256] x) => (float[128,256] y) {{ {body} }}", **weights)
+    ours = checked(model, {"x": normal(128, 256)}, take_all=False)
+    assert operators(ours.graph) == ["LayerNormalization", "MatMul", "Graph"]
+    assert "100.0% of the work: 1 of 1 layers" in str(rewritten(model)[1])
+
+
+def test_a_layer_of_noise_is_no_constant():
+    body = "noise = RandomNormal<shape=[128,256]>() y = MatMul(noise, w)"
+    ours, _ = rewritten(parsed(f"g () => (float[128,256] y) {{ {body} }}", w=(256, 256)))
+    assert operators(ours.graph) == ["RandomNormal", "Graph"]
+
+
 def test_casts_that_change_nothing_and_single_indices():
     body = """c = Conv(x, w) a = Cast<to=1>(c) b = CastLike(a, x) last = Gather<axis=2>(b, back)
         row = Gather<axis=2>(b, second) column = Unsqueeze(last, axes) y = Add(row, column)"""

@@ -24,6 +24,8 @@ from ._work import flops_of
 _LEAST_FLOPS, _LEAST_FLOPS_OF_PRODUCTS, _LEAST_FLOPS_PER_ELEMENT = 2.5e5, 1e6, 12
 _MOST_THIN_CHANNEL_PAIRS = 16
 _QUANTIZED = re.compile(r"[qQ]uantize|Integer|^QLinear|^Q[A-Z]|NBits")
+_RANDOM = re.compile(r"Random.*|Bernoulli|Multinomial")
+OF_CONSTANTS = "of constants"
 
 
 @dataclass
@@ -61,6 +63,8 @@ class Partition:
         ]
         self.reasons: dict[int, str] = {}
         """Why a node stays with ONNX Runtime."""
+        self._folded: set[str] = set()
+        """The values that ONNX Runtime computes once, as it loads the model."""
         quantized = self._quantized_nodes()
         for index, node in enumerate(facts.nodes):
             self._lower(index, node, index in quantized)
@@ -104,9 +108,12 @@ class Partition:
 
     def _lower(self, index: int, node: Any, is_quantized: bool) -> None:
         if node.output and self._facts[node.output[0]].compute:
-            self.reasons[index] = "of constants"
+            self.reasons[index] = OF_CONSTANTS
         elif is_quantized:
             self.reasons[index] = "in a quantized part"
+        elif self._will_be_folded(node):
+            self.reasons[index] = OF_CONSTANTS
+            self._folded.update(node.output)
         else:
             try:
                 self._lowered[index] = lower(node, self._facts)
@@ -114,6 +121,11 @@ class Partition:
                 self.reasons[index] = str(error)
             else:
                 self._lowered_reads[index] = _inputs_of(list(self._lowered[index].values()))
+
+    def _will_be_folded(self, node: Any) -> bool:
+        return not _RANDOM.fullmatch(node.op_type) and all(
+            name in self._folded or self._facts[name].compute for name in free_names(node)
+        )
 
     def _find_live(self) -> list[int]:
         needed, live = {each.name for each in self._facts.graph.output}, []

@@ -16,7 +16,7 @@ from . import _program
 from ._facts import Facts
 from ._files import ModelFile
 from ._layers import holds_weights
-from ._partition import Partition, Stretch, free_names, fused
+from ._partition import OF_CONSTANTS, Partition, Stretch, free_names, fused
 from ._program import DOMAIN, OPERATOR, VERSION, Value, line, read
 from ._sizes import size_of
 from ._work import Account, flops_of
@@ -148,7 +148,7 @@ class _Rewriter:
             elif reason is None:
                 account.layers += flops > 0
                 account.taken += flops
-            elif flops:
+            elif flops and reason != OF_CONSTANTS:
                 account.left.setdefault(f"{node.op_type:.40} {reason}", []).append(flops)
             elif results.intersection(node.input) and node.op_type != "Shape":
                 account.ends[f"{node.op_type:.40} {reason}"] += 1
