@@ -159,6 +159,8 @@ def main() -> None:
     goals += [("ours batches", "theirs batches", OVER_RELEASE)] * bool(options.against)
     met = True
     for ours, rival, target in goals:
+        if not all(rates[rival]):
+            raise SystemExit(f"{rival} got no answer in a whole round: raise --seconds")
         ratios = map(operator.truediv, rates[ours], rates[rival])
         met &= report_target(f"new shapes, {ours} over {rival}", ratios, target)
     sys.exit(not met)
