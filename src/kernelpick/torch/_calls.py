@@ -59,6 +59,11 @@ def arguments(node: Node, names: str, **defaults: Any) -> dict[str, Any]:
     return dict.fromkeys(keys) | defaults | given
 
 
+def listed(args: tuple[Any, ...]) -> list[Any]:
+    """The items that a call takes either as one list or as separate arguments."""
+    return list(args[0] if args and isinstance(args[0], tuple | list) else args)
+
+
 def mutates(node: Node) -> bool:
     called = name(node)
     position = 3 if "dropout" in called else _IN_PLACE_POSITION.get(called, len(node.args))

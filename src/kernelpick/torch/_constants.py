@@ -17,19 +17,19 @@ from . import _autocast, _calls
 from ._aliasing import Aliasing
 from ._calls import example, name
 from ._lowering import VIEWS, is_readable
-from ._sizes import Symbols, formula, symbols_in
-from ._weights import WeightWatch, find_weights
+from ._program import MAX_SIZES
+from ._sizes import Symbols, add_inputs, symbols_in
+from ._weights import WeightWatch, is_model_state
 
 MAX_BYTES = 64 << 20
 """Of the values that a graph keeps for all sizes together, and again of those that fit any size."""
-_MOST_SIZES = 32
 
 
 def fixed_values(graph: Graph, by_size: bool = True) -> dict[Node, None]:
     """In order, the tensors that no call's data can change. Its sizes may, if `by_size`."""
     if any(map(_autocast.is_boundary, graph.nodes)):
         return {}
-    aliasing, symbols, weights = Aliasing(graph), Symbols(graph), find_weights(graph)
+    aliasing, symbols = Aliasing(graph), Symbols(graph)
     written, fixed = aliasing.may_be_written(), dict[Node, None]()
 
     def is_known(sizes: Any) -> bool:
@@ -37,7 +37,7 @@ def fixed_values(graph: Graph, by_size: bool = True) -> dict[Node, None]:
 
     for node in graph.nodes:
         if _is_source(node):
-            is_fixed = node in weights or node.op != "placeholder"
+            is_fixed = node.op != "placeholder" or (is_model_state(node) and node not in written)
         else:
             is_fixed = (
                 _calls.is_pure(node)
@@ -77,10 +77,7 @@ def _replace(graph: Graph, fixed: Collection[Node], results: list[Node]) -> None
     symbols = symbols_in([example(node) for node in scalars])
 
     inner = Graph()
-    copies = {node: inner.placeholder(f"x{index}") for index, node in enumerate(sources)}
-    values = tuple(inner.placeholder(str(symbol)) for symbol in symbols)
-    for node in scalars:
-        copies[node] = inner.call_function(formula(example(node), symbols), values)
+    copies = add_inputs(inner, sources, scalars, symbols)
     for node in calls:
         copies[node] = inner.node_copy(node, copies.__getitem__)
         copies[node].meta.clear()
@@ -129,7 +126,7 @@ class _Kept:
 
     def add(self, sizes: Hashable, values: tuple[Tensor, ...]) -> None:
         self.values[sizes] = values
-        while len(self.values) > _MOST_SIZES or self._bytes() > MAX_BYTES:
+        while len(self.values) > MAX_SIZES or self._bytes() > MAX_BYTES:
             self.values.popitem(last=False)
 
     def _bytes(self) -> int:

@@ -12,7 +12,7 @@ from torch.fx.proxy import GraphAppendingTracer
 from torch.nn import functional
 
 from . import _autocast
-from ._calls import example, is_dense, name
+from ._calls import example, is_dense, listed, name
 from ._einsum import as_product
 
 _ATTENTION = inspect.signature(functional.multi_head_attention_forward)
@@ -51,7 +51,7 @@ def _is_operand(value: Any, result: Node) -> bool:
 
 
 def _open_einsum(node: Node, equation: str, *args: Any) -> None:
-    operands = list(args[0] if args and isinstance(args[0], tuple | list) else args)
+    operands = listed(args)
     if len(operands) != 2 or not all(_is_operand(each, node) for each in operands):
         return
     if product := as_product(equation, *map(example, operands)):
@@ -76,10 +76,10 @@ def _open_attention(node: Node) -> None:
         or (call["is_causal"] and not call["attn_mask"])
     ):
         return
-    weights = (call[f"{side}_proj_{part}"] for side in ("in", "out") for part in ("weight", "bias"))
-    arguments = [*sequences, call["num_heads"], *weights, *masks]
-    if call["use_separate_proj_weight"]:
-        arguments[4] = tuple(call[f"{role}_proj_weight"] for role in "qkv")
+    separate = tuple(call[f"{role}_proj_weight"] for role in "qkv")
+    weight = separate if call["use_separate_proj_weight"] else call["in_proj_weight"]
+    others = call["in_proj_bias"], call["out_proj_weight"], call["out_proj_bias"]
+    arguments = [*sequences, call["num_heads"], weight, *others, *masks]
     outputs[0].replace_all_uses_with(_inlined(node, _multi_head_attention, arguments))
     for each in (*node.users, node):
         node.graph.erase_node(each)

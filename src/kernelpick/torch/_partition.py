@@ -14,7 +14,7 @@ from ._aliasing import Aliasing
 from ._blocks import Wiring
 from ._calls import example, name
 from ._lowering import SPLITS, VIEWS, Expr
-from ._sizes import Symbols, formula, reads_size, symbols_in
+from ._sizes import Symbols, add_inputs, formula, reads_size, symbols_in
 from ._stretches import StretchSpec
 
 # Without a layer, fewer calls than this gain less than entering the native graph costs.
@@ -277,10 +277,7 @@ class _SpecBuilder:
         """A function of the operations and the operands."""
         graph = Graph()
         operations = graph.placeholder("operations")
-        copies = {node: graph.placeholder(f"x{index}") for index, node in enumerate(tensors)}
-        values = tuple(graph.placeholder(str(symbol)) for symbol in symbols)
-        for node in scalars:
-            copies[node] = graph.call_function(formula(example(node), symbols), values)
+        copies = add_inputs(graph, tensors, scalars, symbols)
         steps = 0
         for node in self._members:
             if spec := node.meta.get("operation"):

@@ -85,6 +85,18 @@ def formula(sizes: Any, symbols: Sequence[Any]) -> Callable[..., Any]:
     return function
 
 
+def add_inputs(
+    graph: Graph, tensors: Sequence[Node], scalars: Sequence[Node], symbols: Sequence[Any]
+) -> dict[Node, Node]:
+    """Has a new graph take another's tensors and then the symbols, from which it computes the
+    scalars. Returns what stands there for each tensor and scalar."""
+    copies = {node: graph.placeholder(f"x{index}") for index, node in enumerate(tensors)}
+    values = tuple(graph.placeholder(str(symbol)) for symbol in symbols)
+    for node in scalars:
+        copies[node] = graph.call_function(formula(example(node), symbols), values)
+    return copies
+
+
 def _source(sizes: Any) -> str:
     if isinstance(sizes, tuple | list):
         items = f"({''.join(_source(size) + ',' for size in sizes)})"

@@ -81,12 +81,17 @@ def evaluated(structure: Any, inputs: Sequence[Any]) -> Any:
     return _replaced(structure, lambda weight: weight.value(inputs))
 
 
+def is_model_state(placeholder: Node) -> bool:
+    """Whether this input of a graph is a parameter or a buffer."""
+    static = placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return bool(static) or isinstance(_calls.example(placeholder), torch.nn.Parameter)
+
+
 def find_weights(graph: Graph) -> dict[Node, Weight]:
     """Parameters and buffers that the graph does not write, and what it computes from them."""
     weights, written = dict[Node, Weight](), Aliasing(graph).may_be_written()
     for index, node in enumerate(n for n in graph.nodes if n.op == "placeholder"):
-        static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-        if (static or isinstance(_calls.example(node), torch.nn.Parameter)) and node not in written:
+        if is_model_state(node) and node not in written:
             weights[node] = Weight(index)
     for node in graph.nodes:
         operands = node.all_input_nodes

@@ -25,8 +25,8 @@ from .rules import (
 
 
 def _listed(args: tuple[Any, ...], by_name: Any) -> Any:
-    """A list of axes or sizes, which a method also takes as separate arguments."""
-    items = by_name or (args[0] if args and isinstance(args[0], tuple | list) else args)
+    """Axes or sizes, given by position or by name."""
+    items = by_name or _calls.listed(args)
     require(isinstance(items, tuple | list))
     return items
 
